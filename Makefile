@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test lint lab clean
+
+run: $(VENV)/.run  ## Start the agent in the foreground
+	$(BIN)/healthctl serve
+
+test: $(VENV)/.test  ## Everything that needs no root, service or GPU
+	$(BIN)/pytest -q -n 4 --dist worksteal
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	git grep -lE '^#!.*[/ ](ba)?sh$$' -- ':!*.py' ':!*.md' | xargs shellcheck
+
+lab: $(VENV)/.test  ## Real Slurm, NFS, systemd and Prometheus, as root in private namespaces
+	tests/lab/run $(BIN)/python
+
+clean:
+	rm -rf .venv* .lab build dist .*_cache .hypothesis
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.run: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e '.[$*]'
+	@touch $@

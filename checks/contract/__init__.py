@@ -1,0 +1,1 @@
+"""The parts of the plugin contract. Import them from `checks`."""

@@ -1,0 +1,87 @@
+"""A check: settings, reasons, a probe that does the I/O and a pure judge."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec import Struct
+
+from checks.contract.context import Context, Reader
+from checks.contract.findings import Code, Finding
+from checks.contract.metrics import Sample
+
+S = TypeVar("S")
+O = TypeVar("O")  # noqa: E741
+M = TypeVar("M")
+
+
+class Clear(Struct, frozen=True):
+    """An operator's `healthctl clear`. The judge sees it once, and drops what it covers from memory."""
+
+    subject: str | None = None
+
+    def covers(self, subject: str) -> bool:
+        return self.subject is None or self.subject.lower() == subject.lower()
+
+
+class Case(Struct, Generic[S, O, M], frozen=True):
+    """All that a judge may look at, and so all that a replay needs."""
+
+    settings: S
+    observation: O
+    memory: M  # the judge's own copy of what it last remembered
+    now: float  # the wall clock, which can jump; within a boot, measure with `uptime`
+    uptime: float
+    boot_id: str
+    named: bool  # by the config or the command, so absent hardware is no reason to skip
+    clears: tuple[Clear, ...] = ()
+
+    def cleared(self, subject: str) -> bool:
+        return any(clear.covers(subject) for clear in self.clears)
+
+
+class Summary(Struct, frozen=True):
+    """One line on what was checked, and what was not."""
+
+    text: str
+
+
+class Skip(Struct, frozen=True):
+    """Why the check does not apply to this node."""
+
+    why: str
+
+
+class Remember(Struct, frozen=True):
+    """The next case's `memory`. It is written to disk when it changes, so keep it steady and bounded."""
+
+    memory: object
+
+
+# A judge that gives no finding, summary or skip has checked nothing: that is an error, not a pass.
+Judgement = Iterator[Finding | Sample | Summary | Skip | Remember]
+
+
+class Active(Struct, frozen=True):
+    """Marks a check that loads the hardware."""
+
+    timeout_seconds: float
+    needs_idle: bool = True  # never starts beside another job, and gives way to a prolog
+    at_boot_after: tuple[str, ...] | None = None  # runs once a boot, when checks of these types admit
+    suspends: tuple[str, ...] = ()  # types of passive checks that must not probe meanwhile
+
+
+class Check(Struct, Generic[S, O, M], frozen=True, kw_only=True):
+    """Export one as `CHECK`. The probe's return annotation says how its observation is decoded."""
+
+    description: str
+    settings: type[S]
+    codes: tuple[Code, ...]
+    probe: Callable[[Context, S], Awaitable[O]]
+    judge: Callable[[Case[S, O, M]], Judgement]
+    memory: type[M] | None = None  # a struct whose fields all have defaults
+    autodetect: bool = False  # runs without being named; its judge skips where the hardware is absent
+    part: Literal["gpu", "device", "service"] = "service"  # what a failure blames
+    readers: tuple[Reader[Any], ...] = ()  # checks that share one run together
+    active: Active | None = None
+    # For an active check whose settings say how long it may take.
+    timeout_for: Callable[[S], float] | None = None

@@ -1,0 +1,28 @@
+"""Typed settings: the keys of a check's table in the config."""
+
+import re
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+# The upper bound keeps TOML's inf out of timers.
+Seconds = Annotated[float, Meta(gt=0, le=366 * 86400)]
+Count = Annotated[int, Meta(ge=0)]
+Percent = Annotated[float, Meta(ge=0, le=100)]
+AbsolutePath = Annotated[str, Meta(pattern=r"^/[^\x00]*$")]
+
+
+class BaseSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    """Subclass with `frozen=True` and one field per key.
+
+    Raise `ValueError` from `__post_init__`, naming the key, to refuse a value. A field called
+    `probe_timeout_seconds` is checked to nest inside the check's timeout.
+    """
+
+
+def require_pattern(key: str, pattern: str | None) -> None:
+    """Refuse a setting that is not a regular expression."""
+    try:
+        re.compile(pattern or "")
+    except re.error as error:
+        raise ValueError(f"{key} is not a regular expression: {error}") from None
