@@ -1,0 +1,46 @@
+"""NVIDIA GPUs on the PCI bus. Every file read here is served from the kernel's memory, not by the device."""
+
+import os
+import re
+
+_NVIDIA = "0x10de"
+_GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers; an NVSwitch is a bridge, 0x0680
+_PASSTHROUGH = re.compile(r"vfio|pci-stub|pciback")  # Grace's variant driver is nvgrace_gpu_vfio_pci
+
+
+def nvidia_gpus(sysfs: str) -> list[str]:
+    """The sorted addresses, such as `0000:3b:00.0`, of the GPUs that jobs on this host could use."""
+    devices = f"{sysfs}/bus/pci/devices"
+    try:
+        addresses = os.listdir(devices)
+    except OSError:
+        return []
+    return sorted(address for address in addresses if _is_gpu(f"{devices}/{address}"))
+
+
+def _is_gpu(device: str) -> bool:
+    return (
+        _read(f"{device}/vendor") == _NVIDIA
+        and _read(f"{device}/class").startswith(_GPU_CLASSES)
+        and not os.path.lexists(f"{device}/physfn")
+        and not _PASSTHROUGH.search(_driver(device))
+    )
+
+
+def _driver(device: str) -> str:
+    try:
+        return os.path.basename(os.readlink(f"{device}/driver"))
+    except OSError:
+        return ""
+
+
+def _read(path: str) -> str:
+    # A node has hundreds of PCI functions, and open() costs several times what this does.
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, 64).decode(errors="replace").strip()
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return ""
