@@ -1,0 +1,128 @@
+"""The child's side of the reader: every query that is put to a GPU."""
+
+import ctypes
+import time
+from typing import Any
+
+from checks import Step
+from checks.readers.nvml.fabric import read_fabric
+from checks.readers.nvml.readings import Gpu
+from checks.readers.nvml.session import Device, initialise
+
+PRELOAD = ("pynvml",)
+INIT_STEP = "nvmlInit"
+
+# From nvml.h. Older bindings lack some of the names.
+_MEMORY_TEMPERATURE, _PCIE_REPLAYS, _LINK_STATE, _RECOVERY_ACTION = 82, 94, 165, 230
+_REMAPPED_ROWS = (142, 143, 144, 145)
+_MAX_LINKS = 36
+_LINK_USABLE = (1, 2)  # active, or asleep to save power
+_SLOWDOWN, _MEMORY_MAX, _GPU_MAX = 1, 2, 3
+_CORRECTED, _UNCORRECTED = 0, 1
+_VOLATILE, _LIFETIME = 0, 1
+
+
+class _Unrepairable(ctypes.Structure):
+    """nvml.h has the flag first; pynvml has a version first and the flag second. This serves both."""
+
+    _fields_ = (("first", ctypes.c_uint), ("second", ctypes.c_uint))
+
+
+def read_gpu(step: Step, address: str) -> Gpu:
+    """A step wakes the agent, so each stands for a group of calls."""
+    if not initialise.cache_info().currsize:
+        step(INIT_STEP)
+    failure = initialise()
+    gpu = Gpu(address, time.monotonic())
+    if failure:
+        gpu.failures["init"] = failure
+        return gpu
+    step("NVML identity")
+    device = Device(address, gpu.failures)
+    if gpu.opened:
+        _read_identity(device, gpu)
+        for name, read in (("state", _read_state), ("memory", _read_hbm), ("links", _read_links)):
+            step(f"NVML {name}", gpu)
+            read(device, gpu)
+    return gpu
+
+
+def _read_identity(device: Device, gpu: Gpu) -> None:
+    gpu.driver_version = device.call("driver version", "nvmlSystemGetDriverVersion")
+    gpu.index = device.ask("index", "Index")
+    gpu.uuid = device.ask("UUID", "UUID")
+    gpu.name = device.ask("name", "Name")
+    serial = device.ask("serial", "Serial")
+    gpu.serial = serial if serial and serial.strip("0") else None
+    gpu.mig = _first_flag(device.ask("MIG mode", "MigMode"))
+    [gpu.recovery_action] = device.fields("recovery action", [_RECOVERY_ACTION])
+
+
+def _read_state(device: Device, gpu: Gpu) -> None:
+    gpu.clock_events = device.ask("clock events", "CurrentClocksEventReasons")
+    if gpu.clock_events is None:
+        gpu.clock_events = device.ask("clock events", "CurrentClocksThrottleReasons")
+    gpu.temperature = device.ask("temperature", "Temperature", 0)
+    gpu.slowdown_temperature, gpu.max_memory_temperature, gpu.max_temperature = (
+        device.ask("temperature limits", "TemperatureThreshold", limit)
+        for limit in (_SLOWDOWN, _MEMORY_MAX, _GPU_MAX)
+    )
+    gpu.memory_temperature, gpu.pcie_replays = device.fields("gauges", [_MEMORY_TEMPERATURE, _PCIE_REPLAYS])
+    gpu.pcie_width = device.ask("PCIe width", "CurrPcieLinkWidth")
+    gpu.pcie_generation = device.ask("PCIe generation", "CurrPcieLinkGeneration")
+    if (c2c := device.ask("C2C mode", "C2cModeInfoV1")) is not None:
+        gpu.c2c = bool(c2c.isC2cEnabled)
+    for version in ("v3", "v2"):
+        if (processes := device.ask("processes", f"ComputeRunningProcesses_{version}")) is not None:
+            gpu.pids = sorted({process.pid for process in processes})
+            break
+
+
+def _read_hbm(device: Device, gpu: Gpu) -> None:
+    import pynvml
+
+    hbm = gpu.hbm
+    hbm.ecc_enabled = _first_flag(device.ask("ECC mode", "EccMode"))
+    hbm.corrected = device.ask("ECC counts", "TotalEccErrors", _CORRECTED, _VOLATILE)
+    hbm.uncorrected = device.ask("uncorrected ECC", "TotalEccErrors", _UNCORRECTED, _VOLATILE)
+    hbm.uncorrected_lifetime = device.ask("ECC counts", "TotalEccErrors", _UNCORRECTED, _LIFETIME)
+
+    # The call is refused while MIG instances exist; the fields may still answer.
+    rows = device.ask("row remaps", "RemappedRows") or device.fields("row remaps", _REMAPPED_ROWS)
+    hbm.remapped_correctable, hbm.remapped_uncorrectable = rows[:2]
+    hbm.remap_pending, hbm.remap_failed = map(_flag, rows[2:])
+    if (banks := device.ask("spare rows", "RowRemapperHistogram")) is not None:
+        hbm.banks = {spare: getattr(banks, spare) for spare in ("max", "high", "partial", "low", "none")}
+
+    sram = pynvml.c_nvmlEccSramErrorStatus_v1_t()
+    if device.ask("SRAM status", "SramEccErrorStatus", ctypes.byref(sram)) is not None:
+        hbm.sram_threshold_exceeded = bool(sram.bThresholdExceeded)
+    if repairs := device.ask("repair status", "RepairStatus"):
+        hbm.channel_repair_pending, hbm.tpc_repair_pending = map(bool, repairs)
+    flag = _Unrepairable(first=1 << 24 | ctypes.sizeof(_Unrepairable))
+    if device.fill("unrepairable flag", "UnrepairableMemoryFlag_v1", flag):
+        hbm.unrepairable = 1 in (flag.first, flag.second)
+
+    if hbm.remap_pending is None:  # before Ampere, pages are retired instead
+        hbm.retirement_pending = _flag(device.ask("retired pages", "RetiredPagesPendingStatus"))
+        pages = (device.ask("retired pages", "RetiredPages", cause) for cause in (0, 1))
+        hbm.retired_single_bit, hbm.retired_double_bit = (None if p is None else len(p) for p in pages)
+
+
+def _read_links(device: Device, gpu: Gpu) -> None:
+    gpu.fabric = read_fabric(device)
+    # Only the field tells a sleeping link from a dead one. Both ways refuse links that the GPU lacks.
+    states = device.fields("links", [(_LINK_STATE, link) for link in range(_MAX_LINKS)])
+    if all(state is None for state in states):
+        device.failures.pop("links", None)
+        states = [device.ask("links", "NvLinkState", link) for link in range(_MAX_LINKS)]
+    if "links" not in device.failures:  # a link that could not be read must not count as down
+        gpu.links = {link: state in _LINK_USABLE for link, state in enumerate(states) if state is not None}
+
+
+def _flag(value: int | None) -> bool | None:
+    return None if value is None else bool(value)
+
+
+def _first_flag(current_and_pending: Any) -> bool | None:
+    return None if current_and_pending is None else bool(current_and_pending[0])

@@ -1,0 +1,93 @@
+"""Calling NVML so that no error escapes. Only a child may do so: any call can hang or crash."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from checks.readers.nvml.readings import Failure, Return
+
+_UNSUPPORTED = {
+    Return.INVALID_ARGUMENT,  # a field, link or threshold that this driver has never heard of
+    Return.NOT_SUPPORTED,
+    Return.FUNCTION_NOT_FOUND,
+    Return.ARGUMENT_VERSION_MISMATCH,
+    Return.DEPRECATED,
+}
+_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by nvmlValueType_t
+
+
+def _failure(code: int) -> Failure:
+    import pynvml
+
+    return Failure(code, str(pynvml.NVMLError(code)))
+
+
+@functools.cache
+def initialise() -> Failure | None:
+    """Once a process. There is no shutdown: the child's exit closes the devices."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return _failure(error.value)
+    return None
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libnvidia-ml.so.1")
+
+
+class Device:
+    """One GPU. A query that is not answered gives None, and is noted in `failures` unless unsupported."""
+
+    def __init__(self, address: str, failures: dict[str, Failure]) -> None:
+        import pynvml
+
+        self._nvml = pynvml
+        self.failures = failures
+        try:
+            self._handle = pynvml.nvmlDeviceGetHandleByPciBusId(address)
+        except pynvml.NVMLError as error:
+            failures["handle"] = _failure(error.value)
+
+    def ask(self, query: str, function: str, *arguments: object) -> Any:
+        """Call `nvmlDeviceGet<function>`. `query` is its name for an operator."""
+        return self.call(query, f"nvmlDeviceGet{function}", self._handle, *arguments)
+
+    def call(self, query: str, function: str, *arguments: object) -> Any:
+        if not hasattr(self._nvml, function):  # older bindings
+            return None
+        try:
+            return getattr(self._nvml, function)(*arguments)
+        except self._nvml.NVMLError as error:
+            self._note(query, error.value)
+        except UnicodeDecodeError:  # a damaged InfoROM can put any bytes in a serial
+            self._note(query, Return.UNKNOWN)
+        return None
+
+    def fill(self, query: str, function: str, answer: ctypes.Structure) -> bool:
+        """Like `ask`, past the bindings, for a struct that we declare ourselves."""
+        symbol = getattr(_library(), f"nvmlDeviceGet{function}", None)
+        code = symbol(self._handle, ctypes.byref(answer)) if symbol else Return.FUNCTION_NOT_FOUND
+        if code:
+            self._note(query, code)
+        return not code
+
+    def fields(self, query: str, ids: Sequence[int | tuple[int, int]]) -> list[int | None]:
+        """The value of each field, named by its id or by its id and scope."""
+        answers = self.ask(query, "FieldValues", ids)
+        return [None] * len(ids) if answers is None else [self._value(query, answer) for answer in answers]
+
+    def _value(self, query: str, answer: Any) -> int | None:
+        if answer.nvmlReturn:  # the call succeeds even when every field in it fails
+            self._note(query, answer.nvmlReturn)
+            return None
+        known = answer.valueType < len(_MEMBERS)
+        return int(getattr(answer.value, _MEMBERS[answer.valueType])) if known else None
+
+    def _note(self, query: str, code: int) -> None:
+        if code not in _UNSUPPORTED:
+            self.failures.setdefault(query, _failure(int(code)))
