@@ -1,0 +1,127 @@
+"""The kernel's records in a log that someone saved: dmesg, the journal, syslog or /dev/kmsg.
+
+A record's `sequence` is its line in the file, and its `uptime` is 0 where the file does not say.
+"""
+
+import codecs
+import contextlib
+import importlib
+import io
+import itertools
+import re
+import sys
+from collections.abc import Iterator
+from typing import IO, Any
+
+from checks import KernelRecord
+from checks.readers.saved_log import journal, lines
+
+__all__ = ["SavedLogError", "read"]
+
+_HEAD = 4096
+_MAX_LINE = 1 << 20
+_COMPRESSORS = {b"\x1f\x8b": "gzip", b"\xfd7zXZ\x00": "lzma", b"BZh": "bz2"}
+_UNSUPPORTED = {
+    b"\x28\xb5\x2f\xfd": "is compressed with zstd; pipe it in with zstdcat",
+    b"PK\x03\x04": "is a zip archive; unpack it first",
+    b"LPKSHHRH": "is a binary journal; pipe in the output of journalctl --file",
+}
+# UTF-32 first, since its little-endian mark starts like that of UTF-16.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# Colours, the NULs that a crash leaves in a file, and the marks of files that were joined.
+_NOISE = re.compile("\x1b\\[[0-9;?]*[A-Za-z]|[\x00\x1e\ufeff]")
+_CONTROL = re.compile("[\x01-\x08\x0e-\x1a\x1c-\x1f]")
+
+
+class SavedLogError(Exception):
+    """The file cannot be read as a log."""
+
+
+def read(path: str) -> Iterator[KernelRecord]:
+    """The records that the kernel itself logged, in order. `-` is standard input."""
+    name = "standard input" if path == "-" else path
+    try:
+        with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+            yield from _records(file)
+    except OSError as error:
+        raise SavedLogError(f"cannot read {name}: {error.strerror or error}") from None
+    except ValueError as error:
+        raise SavedLogError(f"{name} {error}") from None
+
+
+class _Stream(io.RawIOBase):
+    """A file, pipe or decompressor whose first bytes can be looked at and still be read."""
+
+    def __init__(self, source: IO[bytes]) -> None:
+        self._source = source
+        self.head = self._unread = self._read(_HEAD)
+
+    def _read(self, size: int) -> bytes:
+        try:
+            return self._source.read(size)
+        except OSError:
+            raise
+        except Exception as error:  # each decompressor has exceptions of its own
+            raise ValueError(f"is damaged: {error}") from None
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._unread[: len(buffer)] or self._read(len(buffer))
+        self._unread = self._unread[len(data) :]
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _records(file: IO[bytes]) -> Iterator[KernelRecord]:
+    stream = _Stream(file)
+    for magic, module in _COMPRESSORS.items():
+        if stream.head.startswith(magic):
+            stream = _Stream(importlib.import_module(module).open(io.BufferedReader(stream)))
+            break
+    for magic, problem in _UNSUPPORTED.items():
+        if stream.head.startswith(magic):
+            raise ValueError(problem)
+    if stream.head[257:262] == b"ustar":
+        raise ValueError("is a tar archive; unpack it first")
+    if stream.head.startswith(b"__CURSOR="):
+        return journal.from_export(io.BufferedReader(stream))
+
+    # journalctl's own remarks, such as "-- No entries --", are no part of any form.
+    numbered = (pair for pair in enumerate(_text_lines(stream), 1) if not pair[1].startswith("-- "))
+    if not (first := next((pair for pair in numbered if pair[1]), None)):
+        raise ValueError("holds no log lines")
+    rest = itertools.chain([first], numbered)
+    if journal.JSON_START.match(first[1]):
+        return journal.from_json(rest)
+    if journal.VERBOSE_START.search(first[1]) or first[1].startswith("__CURSOR="):
+        return journal.from_fields(rest)
+    return lines.parse(rest)
+
+
+def _text_lines(stream: _Stream) -> Iterator[str]:
+    encoding = _encoding(stream.head)
+    sample = _NOISE.sub("", stream.head.decode(encoding, "replace"))
+    if len(_CONTROL.findall(sample)) > max(4, len(sample) // 20):
+        raise ValueError("is not a text file")
+    # Where lines end in LF, a CR is part of a message and must not start a record.
+    newline = "\r" if "\r" in sample and "\n" not in sample else "\n"
+    text = io.TextIOWrapper(io.BufferedReader(stream), encoding, "backslashreplace", newline)
+    while line := text.readline(_MAX_LINE):
+        yield _NOISE.sub("", line).replace("\xa0", " ").rstrip()
+
+
+def _encoding(head: bytes) -> str:
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if abs(even - odd) > len(head) // 4:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
