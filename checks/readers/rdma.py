@@ -1,0 +1,158 @@
+"""InfiniBand and RoCE devices and their ports, from sysfs."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from msgspec import Struct, structs
+
+from checks import Context, Step
+from checks.readers.sysfs import attribute, entries, number
+
+_PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_RATE = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) Gb/sec")
+_BRIDGE_MARK = b"SMDL=SW_MNG"
+_VPD_SECONDS = 3
+
+
+class Device(Struct, frozen=True):
+    name: str
+    address: str = ""  # on the PCI bus; a software device has none
+    board: str = ""
+    firmware: str = ""
+    virtual_function: bool = False
+    management_bridge: bool = False  # leads to the NVSwitches of a B200 or B300, not to the fabric
+
+    @property
+    def slot(self) -> str:
+        return self.address.rpartition(".")[0]
+
+    @property
+    def lease(self) -> str:
+        return f"rdma:{self.name}"
+
+
+class Port(Struct, frozen=True):
+    number: int
+    state: str  # DOWN, INIT, ARMED or ACTIVE; "" if it cannot be read
+    physical_state: str = ""
+    rate_gbps: float = 0.0  # 0 where it is unknown or the link is down
+    link_layer: str = ""
+    counters: dict[str, int] = {}
+
+    @property
+    def active(self) -> bool:
+        return self.state == "ACTIVE"
+
+    @property
+    def linked(self) -> bool:
+        """Whether the cable carries a link, with or without a subnet manager."""
+        return self.state in ("INIT", "ARMED", "ACTIVE")
+
+
+class Query(Struct, frozen=True):
+    sysfs: str
+    device: str
+    counters: tuple[str, ...] = ()  # each costs a request to the firmware
+
+
+def list_devices(sysfs: str) -> list[Device]:
+    """What the kernel knows without asking the cards. Management bridges are not told apart yet."""
+    devices = []
+    for name in entries(f"{sysfs}/class/infiniband"):
+        folder = f"{sysfs}/class/infiniband/{name}"
+        parent = os.path.basename(os.path.realpath(f"{folder}/device"))
+        devices.append(
+            Device(
+                name,
+                address=parent if _PCI_ADDRESS.fullmatch(parent) else "",
+                board=attribute(f"{folder}/board_id"),
+                firmware=attribute(f"{folder}/fw_ver"),
+                virtual_function=any(
+                    os.path.lexists(f"{folder}/device/{mark}") for mark in ("physfn", "sfnum")
+                ),
+            )
+        )
+    return devices
+
+
+def read_ports(step: Step, query: Query) -> list[Port]:
+    """One device's ports. The firmware answers these reads, so they belong in a child."""
+    folder = f"{query.sysfs}/class/infiniband/{query.device}"
+    ports = []
+    for name in filter(str.isdecimal, entries(f"{folder}/ports")):
+        step(f"{query.device}:{name} state")
+        port = _read_link(folder, int(name))
+        if port.active and query.counters:
+            step(f"{query.device}:{name} counters")
+            port = structs.replace(port, counters=_read_counters(query, folder, port))
+        ports.append(port)
+    return ports
+
+
+def has_bridge_mark(step: Step, query: Query) -> bool:
+    """Whether the card's product data names it a management bridge. Slow, and only root may read it."""
+    step(f"{query.device} vpd")
+    try:
+        with open(f"{query.sysfs}/class/infiniband/{query.device}/device/vpd", "rb") as file:
+            return _BRIDGE_MARK in file.read(4096)
+    except OSError:
+        return False
+
+
+def with_bridges(devices: list[Device], marked: Iterable[str]) -> list[Device]:
+    """Only some functions of a bridge carry the mark, so it goes for the whole slot."""
+    slots = {address.rpartition(".")[0] for address in marked}
+    return [structs.replace(device, management_bridge=device.slot in slots) for device in devices]
+
+
+async def bridge_marks(ctx: Context) -> dict[str, bool]:
+    """A shared reader: `has_bridge_mark` by PCI address. Each card is asked once in the agent's life."""
+    known = dict(ctx.last(bridge_marks) or {})
+    sysfs = ctx.paths.sysfs
+    new = [d for d in list_devices(sysfs) if d.address and d.address not in known and not d.virtual_function]
+    if new:
+        queries = {device.lease: Query(sysfs, device.name) for device in new}
+        outcomes = await ctx.survey(has_bridge_mark, queries, timeout=min(_VPD_SECONDS, ctx.remaining() / 2))
+        known |= {d.address: bool(outcomes[d.lease].value) for d in new if outcomes[d.lease].end == "done"}
+    return known
+
+
+def parse_state(text: str) -> str:
+    """`ACTIVE` from `4: ACTIVE`."""
+    return text.partition(":")[2].strip()
+
+
+def parse_rate(text: str) -> float:
+    """400 from `400 Gb/sec (4X NDR)`."""
+    return float(match[1]) if (match := _RATE.match(text)) else 0.0
+
+
+def _read_link(device: str, port_number: int) -> Port:
+    folder = f"{device}/ports/{port_number}"
+    port = Port(
+        port_number,
+        state=parse_state(attribute(f"{folder}/state")),
+        physical_state=parse_state(attribute(f"{folder}/phys_state")),
+        link_layer=attribute(f"{folder}/link_layer"),
+    )
+    # AWS's EFA says ACTIVE whatever happens. Its network interface, where it has one, knows better.
+    if port.link_layer not in ("InfiniBand", "Ethernet"):
+        interfaces = entries(f"{device}/device/net")
+        if {attribute(f"{device}/device/net/{name}/operstate") for name in interfaces} == {"down"}:
+            return structs.replace(port, state="DOWN", physical_state="interface down")
+    return structs.replace(port, rate_gbps=parse_rate(attribute(f"{folder}/rate"))) if port.linked else port
+
+
+def _read_counters(query: Query, device: str, port: Port) -> dict[str, int]:
+    folder = f"{device}/ports/{port.number}"
+    homes = [f"{folder}/counters", f"{folder}/hw_counters"]
+    if port.link_layer == "Ethernet" and (interface := attribute(f"{folder}/gid_attrs/ndevs/0")):
+        homes.append(f"{query.sysfs}/class/net/{interface}")
+    counters = {}
+    for name in query.counters:
+        # A counter can be absent, fail to read or say "N/A (no PMA)".
+        values = (number(f"{home}/{name}") for home in homes)
+        if (value := next((each for each in values if each is not None), None)) is not None:
+            counters[name] = value
+    return counters

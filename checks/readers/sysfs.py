@@ -1,0 +1,27 @@
+"""Attributes and folders of sysfs, where anything can vanish between two reads."""
+
+import os
+import re
+
+
+def attribute(path: str) -> str:
+    """The file's text, or "" if it cannot be read."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(4096).strip(b" \n\0").decode(errors="backslashreplace")
+    except OSError:
+        return ""
+
+
+def number(path: str) -> int | None:
+    text = attribute(path)
+    return int(text) if text.isascii() and text.isdigit() else None
+
+
+def entries(folder: str) -> list[str]:
+    """The folder's names, with `mlx5_2` before `mlx5_10`; none if it is not there."""
+    try:
+        names = os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return sorted(names, key=lambda name: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(8), name))
