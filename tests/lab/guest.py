@@ -15,6 +15,8 @@ from tests.node import eventually
 
 NVME = "/dev/disk/by-path/pci-0000:01:00.0-nvme-1"
 NVME_BYTES = 256 << 20
+NVME_DEVICE = {"id": "nvme0", "bus": "bay", "drive": "flash"}
+NVME_OBJECT = "/machine/peripheral/nvme0"
 BOOT_SECONDS = 300
 
 
@@ -39,9 +41,8 @@ class Channel:
                 assert received, "QEMU has exited"
                 self.unread += received
             line, _, self.unread = self.unread.partition(b"\n")
-            with contextlib.suppress(ValueError):  # A reset can cut a line short.
-                if (reply := json.loads(line)).get("id") == number:
-                    return reply
+            if line and (reply := json.loads(line)).get("id") == number:
+                return reply
 
 
 class Guest:
@@ -55,37 +56,50 @@ class Guest:
         self.nvme_image = self.folder / "nvme.img"
         with self.nvme_image.open("wb") as image:
             image.truncate(NVME_BYTES)
-        image = (work / "image").resolve()
-        # TCG by name: /dev/kvm can exist inside a virtual machine and yet never boot a kernel.
-        self.qemu = subprocess.Popen(
-            shlex.split(f"""qemu-system-x86_64 -machine q35 -accel tcg -m 1536 -nodefaults -nic none
-                -display none -serial file:console -qmp unix:qmp,server=on,wait=off
-                -kernel '{image}/vmlinuz' -initrd '{image}/initrd'
-                -append 'console=ttyS0 quiet mitigations=off cryptomgr.notests no_timer_check nokaslr'
-                -drive 'file={image}/root.img,format=raw,if=virtio,snapshot=on'
-                -virtfs local,path=share,mount_tag=host,security_model=none
-                -device virtio-serial -device virtserialport,chardev=shell,name=shell
-                -chardev socket,id=shell,path=shell,server=on,wait=off
-                -device pcie-root-port,id=bay,chassis=1,addr=0x10
-                -blockdev driver=file,node-name=flash,filename=nvme.img
-                -device nvme,id=nvme0,bus=bay,drive=flash,serial=LAB0"""),
-            cwd=self.folder,
-            stdin=subprocess.DEVNULL,
-        )
+        self.image = (work / "image").resolve()
+        self.qemu = None
 
     def start(self):
-        self._shell = Channel(self.folder / "shell")
-        self._qmp = Channel(self.folder / "qmp")
-        self.qmp("qmp_capabilities")
-        self._wait_for_boot(previous=None)
+        subprocess.run(["cp", "--reflink=auto", self.image / "root.img", self.folder], check=True)
+        self._power_on(nvme={"serial": "LAB0"})
         self.run("""cd /opt/lab/lib/python3*/site-packages
             tar -xf /host/healthctl.tar
             cp bin/healthctl /opt/lab/bin/""")
 
     def close(self):
-        self.qemu.kill()
-        self.qemu.wait()
+        self._power_off()
         shutil.rmtree(self.folder)
+
+    def _power_on(self, nvme):
+        # TCG by name: /dev/kvm can exist inside a virtual machine and yet never boot a kernel.
+        command = shlex.split(f"""qemu-system-x86_64 -machine q35 -accel tcg -m 1536 -nodefaults -nic none
+            -display none -serial file:console -qmp unix:qmp,server=on,wait=off
+            -kernel '{self.image}/vmlinuz' -initrd '{self.image}/initrd'
+            -append 'console=ttyS0 quiet mitigations=off cryptomgr.notests no_timer_check'
+            -drive file=root.img,format=raw,if=virtio,cache=unsafe
+            -virtfs local,path=share,mount_tag=host,security_model=none
+            -device virtio-serial -device virtserialport,chardev=shell,name=shell
+            -chardev socket,id=shell,path=shell,server=on,wait=off
+            -device pcie-root-port,id=bay,chassis=1,addr=0x10
+            -blockdev driver=file,node-name=flash,filename=nvme.img""")
+        if nvme:
+            command += ["-device", json.dumps({"driver": "nvme", **NVME_DEVICE, **nvme})]
+        self.qemu = subprocess.Popen(command, cwd=self.folder, stdin=subprocess.DEVNULL)
+        self._shell = Channel(self.folder / "shell")
+        self._qmp = Channel(self.folder / "qmp")
+        self.qmp("qmp_capabilities")
+        console = self.folder / "console"
+        deadline = time.monotonic() + BOOT_SECONDS
+        while time.monotonic() < deadline and "Kernel panic" not in console.read_text():
+            with contextlib.suppress(TimeoutError):
+                self._shell.ask({"command": "true", "timeout": 30, "stdin": ""}, timeout=5)
+                return
+        raise TimeoutError(f"the guest did not boot:\n{console.read_text()[-4000:]}")
+
+    def _power_off(self):
+        if self.qemu:
+            self.qemu.kill()
+            self.qemu.wait()
 
     def run(self, command, *, timeout=90, check=True, stdin=""):
         """Run `bash -ec COMMAND` as root. At the timeout it is killed, not waited for, and this raises."""
@@ -117,24 +131,17 @@ class Guest:
         return reply["return"]
 
     def reboot(self, *, clean=False):
-        """Press reset, or shut down through systemd. The disks keep their contents; /run and mounts go."""
-        previous = self.run("sync -f /; cat /proc/sys/kernel/random/boot_id").stdout
+        """Cycle the power, after a shutdown if `clean`. The disks and the NVMe bay stay as they are."""
+        kept = ("serial", "smart_critical_warning") if self._has_nvme() else ()
+        nvme = {name: self.qmp("qom-get", path=NVME_OBJECT, property=name) for name in kept}
         if clean:
-            self.run("(sleep 0.5; systemctl reboot) &")
+            self.run("(sleep 0.5; systemctl poweroff) &")
+            self.qemu.wait(BOOT_SECONDS)
         else:
-            self.qmp("system_reset")
-        self._wait_for_boot(previous)
-
-    def _wait_for_boot(self, previous):
-        ping = {"command": "cat /proc/sys/kernel/random/boot_id", "timeout": 30, "stdin": ""}
-        deadline = time.monotonic() + BOOT_SECONDS
-        console = self.folder / "console"
-        while time.monotonic() < deadline and "Kernel panic" not in console.read_text():
-            with contextlib.suppress(TimeoutError):
-                if self._shell.ask(ping, timeout=3)["stdout"] not in (previous, ""):
-                    return
-                time.sleep(1)
-        raise TimeoutError(f"the guest did not boot:\n{console.read_text()[-4000:]}")
+            self.run("sync -f /")
+        # A new process, since a boot after QEMU's own reset takes twice as long.
+        self._power_off()
+        self._power_on(nvme)
 
     def log_kernel(self, text):
         """Have the kernel itself log a line (facility 0). It appends ` IN= OUT=lo ...`."""
@@ -147,7 +154,7 @@ class Guest:
 
     def warn_nvme(self, bits):
         """Set the drive's SMART `critical_warning`; 0 heals it."""
-        self.qmp("qom-set", path="/machine/peripheral/nvme0", property="smart_critical_warning", value=bits)
+        self.qmp("qom-set", path=NVME_OBJECT, property="smart_critical_warning", value=bits)
 
     def unplug_nvme(self):
         self.qmp("device_del", id="nvme0")
@@ -156,7 +163,7 @@ class Guest:
     def plug_nvme(self, serial="LAB0"):
         """Put a drive in the slot, unless one is there."""
         if not self._has_nvme():
-            self.qmp("device_add", driver="nvme", id="nvme0", bus="bay", drive="flash", serial=serial)
+            self.qmp("device_add", driver="nvme", **NVME_DEVICE, serial=serial)
         eventually(lambda: self.succeeds(f"test -b {NVME}"), 60)
 
     def _has_nvme(self):
