@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from checks.contract.check import Case, Check, Clear
+from checks.contract.findings import Status
 from checks.contract.judging import Verdict, decide, plain
 
 __all__ = ["Bench", "Verdict"]
@@ -18,6 +19,7 @@ class Bench:
         self.check = check
         self.settings = msgspec.convert(settings, check.settings)
         self.named = named or bool(settings)
+        self.severity: dict[str, Status] = {}
         self.memory: Any = None
         self.now = 1_800_000_000.0
         self.uptime = 3600.0
@@ -36,8 +38,9 @@ class Bench:
             f"boot-{self.boots}",
             self.named,
             tuple(clears),
+            self.severity,
         )
-        verdict = decide(self.check, case).rated({})
+        verdict = decide(self.check, case).rated(self.severity)
         if verdict.memory is not None:
             self.memory = verdict.memory
         return verdict

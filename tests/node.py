@@ -100,8 +100,8 @@ class Node:
         assert done.stdout, done.stderr
         return json.loads(done.stdout)["checks"][0]
 
-    def serve(self):
-        """Start the agent, and wait until it listens."""
+    def serve(self, settled=True):
+        """Start the agent, and wait until it listens and, if `settled`, has its first results."""
         with self.log_file.open("w") as log:
             self.agent = subprocess.Popen(
                 [HEALTHCTL, "serve"], env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
@@ -112,6 +112,8 @@ class Node:
             return self.log().partition("127.0.0.1:")[2].partition("/")[0]
 
         self.port = int(eventually(listening))
+        if settled:
+            eventually(lambda: "has no result yet" not in self.request("/v1/report")[1])
         return self
 
     def stop(self, how=signal.SIGTERM):

@@ -1,12 +1,12 @@
 """A check: settings, reasons, a probe that does the I/O and a pure judge."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
 from checks.contract.context import Context, Reader
-from checks.contract.findings import Code, Finding
+from checks.contract.findings import Code, Finding, Status
 from checks.contract.metrics import Sample
 
 S = TypeVar("S")
@@ -34,6 +34,11 @@ class Case(Struct, Generic[S, O, M], frozen=True):
     boot_id: str
     named: bool  # by the config or the command, so absent hardware is no reason to skip
     clears: tuple[Clear, ...] = ()
+    severity: Mapping[str, Status] = {}  # the site's ratings, which are applied after the judge
+
+    def rating(self, finding: Finding) -> Status:
+        """The status that the finding will end up with."""
+        return self.severity.get(finding.marker, self.severity.get(finding.reason, finding.status))
 
     def cleared(self, subject: str) -> bool:
         return any(clear.covers(subject) for clear in self.clears)

@@ -53,6 +53,7 @@ class Outcome(Struct, Generic[T]):
     stdout: str = ""  # the start of it
     stderr: str = ""  # the end of it
     diagnosis: Diagnosis | None = None
+    finding: Finding | None = None  # of a `ProbeError` that the function raised
 
     @property
     def step(self) -> str:
@@ -65,6 +66,8 @@ class Outcome(Struct, Generic[T]):
 
     def failure(self, subject: str) -> Finding:
         """The `CHECK_ERROR` for a child that did not finish, where the judge has no better reason."""
+        if self.finding:
+            return self.finding
         probe = f"the probe of {subject}" if subject else "the probe"
         at = f" at {self.step}" if self.step else ""
         process = f" ({self.diagnosis})" if self.diagnosis else ""

@@ -59,6 +59,10 @@ class Context(Protocol):
         """The check's name in the config."""
 
     @property
+    def named(self) -> bool:
+        """By the config or the command. In a shared reader: any of the checks that it serves is."""
+
+    @property
     def paths(self) -> Paths: ...
 
     @property
@@ -119,6 +123,9 @@ class Context(Protocol):
 
     def watch_devices(self, subsystem: str) -> None:
         """Run again on a udev event of this subsystem."""
+
+    def finished_jobs(self) -> Mapping[str, float]:
+        """Recent Slurm jobs whose epilog has run here, with the uptime at which it did."""
 
     def progress(self, label: str, fraction: float | None = None, *, subject: str = "") -> None:
         """Tell a watching operator what is going on; one bar per subject."""

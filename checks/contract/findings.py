@@ -125,6 +125,11 @@ BUSY = _error(
     "The check did not run, since a job, another check or maintenance has its resource.",
     "Run it again when the node is idle.",
 )
+STUCK = _error(
+    "STUCK",
+    "A process of an active check did not end when a job needed the node.",
+    "Look at its wait channel in the detail. A process stuck in a driver usually needs a reboot.",
+)
 MISCONFIGURED = _error(
     "MISCONFIGURED",
     "The check cannot run with its settings, its installation or this user's rights.",
