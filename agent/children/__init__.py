@@ -1,0 +1,1 @@
+"""Short-lived child processes: starting them cheaply, containing them and never waiting for ever."""

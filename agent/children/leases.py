@@ -1,0 +1,156 @@
+"""One lease per resource, honoured by every healthctl process on the node.
+
+A lease is a lock on an open file, which the probe's child inherits: it lasts exactly as long as the child
+does, whatever becomes of the agent. The lock's length is the holder's deadline in milliseconds of uptime,
+so one system call tells both whether a resource is taken and whether its holder is overdue.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import struct
+import time
+import zlib
+
+import msgspec
+from msgspec import Struct
+
+_FLOCK = struct.Struct("hhqqi4x")
+_NOTE_BYTES = 1024
+_POLL_SECONDS = 0.01
+
+
+class Note(Struct):
+    """What the holder says of itself, for whoever finds the lease taken."""
+
+    check: str = ""
+    job: str | None = None
+    since: float = 0.0
+    pid: int | None = None
+    step: str = ""
+
+
+class Holder(Struct, frozen=True):
+    note: Note
+    deadline: float
+
+    @property
+    def stuck(self) -> bool:
+        return time.monotonic() > self.deadline
+
+
+class Lease:
+    def __init__(self, descriptor: int, note: Note) -> None:
+        self.descriptor = descriptor
+        self._note = note
+        self.note(None, "")
+
+    def note(self, pid: int | None, step: str) -> None:
+        self._note.pid, self._note.step = pid, step[:100]
+        with contextlib.suppress(OSError):  # with a full disk the lock still works
+            os.pwrite(self.descriptor, msgspec.json.encode(self._note).ljust(_NOTE_BYTES), 0)
+
+    def release(self) -> None:
+        """Free the resource, though a child may share the descriptor."""
+        self._close_from(0)
+
+    def abandon(self) -> None:
+        """Leave the lease, now overdue, to any child that still lives."""
+        self._close_from(int(time.monotonic() * 1000))
+
+    def _close_from(self, start: int) -> None:
+        if self.descriptor >= 0:
+            _lock(self.descriptor, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, start, 0)
+            os.close(self.descriptor)
+            self.descriptor = -1
+
+
+class Leases:
+    """Taking one raises OSError if the runtime folder cannot be used."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._suspects: set[str] | None = None
+
+    def try_take(self, resource: str, note: Note, deadline: float) -> Lease | Holder:
+        path = self._path(resource)
+        try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        except FileNotFoundError:
+            os.makedirs(self.folder, 0o700, exist_ok=True)
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        while True:
+            try:
+                _lock(descriptor, fcntl.F_OFD_SETLK, fcntl.F_WRLCK, 0, int(deadline * 1000))
+                return Lease(descriptor, note)
+            except BlockingIOError:
+                if holder := _holder(descriptor):
+                    os.close(descriptor)
+                    self.suspect(resource)
+                    return holder
+            except OSError:
+                os.close(descriptor)
+                raise
+
+    async def take(self, resource: str, note: Note, deadline: float, *, until: float) -> Lease | Holder:
+        """Wait for a holder that is within its deadline, up to `until`."""
+        while True:
+            taken = self.try_take(resource, note, deadline)
+            if isinstance(taken, Lease) or taken.stuck or time.monotonic() + _POLL_SECONDS > until:
+                return taken
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def holder(self, resource: str) -> Holder | None:
+        return _holder_of(self._path(resource))
+
+    def holders(self) -> list[Holder]:
+        return [holder for path in self._all() if (holder := _holder_of(path))]
+
+    def suspect(self, resource: str) -> None:
+        """Have `stuck` look at this lease for as long as it is held."""
+        if self._suspects is not None:
+            self._suspects.add(self._path(resource))
+
+    def stuck(self) -> list[Holder]:
+        """The overdue holders, one per process. Costs nothing while there are none."""
+        paths = self._all() if self._suspects is None else self._suspects
+        held = {path: holder for path in paths if (holder := _holder_of(path))}
+        self._suspects = set(held)
+        return list({(h.note.check, h.note.pid): h for h in held.values() if h.stuck}.values())
+
+    def _all(self) -> list[str]:
+        try:
+            return [entry.path for entry in os.scandir(self.folder)]
+        except OSError:
+            return []
+
+    def _path(self, resource: str) -> str:
+        readable = "".join(c if c.isascii() and c.isalnum() else "_" for c in resource[:80])
+        return f"{self.folder}/{readable}-{zlib.crc32(resource.encode(errors='replace')):08x}"
+
+
+def _lock(descriptor: int, command: int, kind: int, start: int, length: int) -> tuple[int, ...]:
+    return _FLOCK.unpack(fcntl.fcntl(descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0)))
+
+
+def _holder(descriptor: int) -> Holder | None:
+    kind, _, _, length, _ = _lock(descriptor, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, 0, 1)
+    if kind == fcntl.F_UNLCK:
+        return None
+    try:
+        note = msgspec.json.decode(os.pread(descriptor, _NOTE_BYTES, 0), type=Note)
+    except msgspec.DecodeError:
+        note = Note(since=time.monotonic())
+    return Holder(note, length / 1000)
+
+
+def _holder_of(path: str) -> Holder | None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        return _holder(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,2 @@
+class UsageError(Exception):
+    """Something that the operator can put right. Its text is shown as it is, and the exit code is 3."""
