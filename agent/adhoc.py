@@ -1,0 +1,85 @@
+"""`healthctl check` in its own process, with the command line laid over the config."""
+
+import argparse
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from agent import local, reports
+from agent.commands import own_job
+from agent.config import files
+from agent.config.load import Document, build, read_documents
+from agent.config.schema import AgentTable, Config
+from agent.errors import UsageError
+from agent.monitor import Monitor
+from agent.results import Report
+from checks import KernelRecord
+from checks.catalog import ALIASES
+
+_LOG_CHECKS = ("xid", "kernel")
+
+
+def check(arguments: argparse.Namespace, watch: Callable[[dict[str, Any]], None]) -> Any:
+    names = arguments.names or (list(_LOG_CHECKS) if arguments.log else [])
+    config = configure(arguments.config, names, arguments.set, arguments.budget)
+    specs = list(config.checks.values()) if names else config.passive()
+    records = _saved_log(arguments.log, config) if arguments.log else None
+
+    async def work(monitor: Monitor) -> Report:
+        monitor.services.saved_log = records
+        watch({"checks": [spec.name for spec in specs]})
+        monitor.services.onlookers.append(lambda told: watch({"progress": [msgspec.structs.asdict(told)]}))
+        return await reports.check(monitor, specs, named=bool(names), budget=arguments.budget, job=own_job())
+
+    return local.run(config, work, state="none" if records else "read")
+
+
+def configure(config_file: str | None, names: list[str], settings: list[str], budget: float | None) -> Config:
+    documents = read_documents(config_file)
+    merged = files.merge(documents)[0]
+    if settings:
+        if len(names) != 1:
+            raise UsageError("--set needs exactly one check, such as: healthctl check vast --set path=/data")
+        # By name alone: another check of the same type has settings that were never meant for this one.
+        written = merged.get("checks")
+        spellings = [name for name in written if _same(name, names[0])] if isinstance(written, dict) else []
+        names = names if names[0] in spellings else spellings[:1] or [ALIASES.get(names[0], names[0])]
+        documents += [_setting(names[0], text) for text in settings]
+    agent = merged.get("agent", {})
+    if budget and isinstance(agent, dict):
+        # A shorter budget cuts the run when it starts. A longer one makes room for longer timeouts.
+        configured = agent.get("budget_seconds", AgentTable().budget_seconds)
+        if isinstance(configured, int | float) and budget > configured:
+            longer = {"budget_seconds": budget, "per_check_timeout_seconds": budget}
+            documents.append(("--budget", {"agent": longer}))
+    return build(documents, only=names)
+
+
+def _same(name: str, other: str) -> bool:
+    return ALIASES.get(name, name) == ALIASES.get(other, other)
+
+
+def _setting(name: str, text: str) -> Document:
+    key, equals, written = text.partition("=")
+    if not (equals and key.strip()):
+        raise UsageError(f"--set takes KEY=VALUE, not {text!r}")
+    try:
+        value = files.parse(f"value = {written}")["value"]
+    except ValueError:
+        value = written
+    for part in reversed(key.strip().split(".")):
+        value = {part: value}
+    return "--set", {"checks": {name: value}}
+
+
+def _saved_log(path: str, config: Config) -> Callable[[], Iterable[KernelRecord]]:
+    from checks.readers import saved_log
+
+    if others := [name for name, spec in config.checks.items() if spec.type not in _LOG_CHECKS]:
+        raise UsageError(f"--log is for the checks {' and '.join(_LOG_CHECKS)}, not {', '.join(others)}")
+    try:
+        records = list(saved_log.read(path))
+    except saved_log.SavedLogError as error:
+        raise UsageError(str(error)) from None
+    return lambda: records

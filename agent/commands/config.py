@@ -1,0 +1,38 @@
+"""Check the config, or show it as the agent would use it."""
+
+import argparse
+
+from agent import display
+from agent.commands import add_config, add_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "action", choices=["validate", "show"], help="show prints every key, defaults included"
+    )
+    parser.add_argument("file", nargs="?", metavar="FILE", help="the same as --config")
+    add_json(parser)
+    add_config(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from agent.config.load import load
+    from agent.config.show import as_toml, effective
+
+    config = load(arguments.file or arguments.config)
+    if config.agent.token_file or config.agent.tls_cert_file:
+        from agent.http import listeners
+
+        listeners.read_token(config.agent)
+        listeners.tls_context(config.agent)
+    files = [file for file, _ in config.documents]
+    if arguments.action == "validate" and arguments.json:
+        display.print_json({"valid": True, "files": files, "checks": list(config.checks)})
+    elif arguments.action == "validate":
+        print(f"valid: {', '.join(files) or 'no config file, so the defaults'}")
+        print(f"checks: {', '.join(config.checks) or 'none'}")
+    elif arguments.json:
+        display.print_json(effective(config))
+    else:
+        print(as_toml(config), end="")
+    return 0

@@ -1,0 +1,22 @@
+"""Run the agent in the foreground.
+
+SIGHUP reloads the config; SIGTERM and SIGINT stop it.
+"""
+
+import argparse
+
+from agent.commands import add_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import logging
+
+    from agent import daemon, logs
+
+    logs.start(logging.INFO)
+    daemon.serve(arguments.config)
+    return 0

@@ -1,0 +1,1 @@
+"""The config: finding its files, checking them, and the typed result."""

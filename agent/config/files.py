@@ -1,0 +1,154 @@
+"""Finding, reading and merging the config's files. Light enough for a command that only needs the socket."""
+
+import codecs
+import os
+import stat
+import sys
+
+from agent.errors import UsageError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    Table = dict[str, Any]
+    Document = tuple[str, Table]  # a file's name and its contents
+
+DEFAULT_CONFIG = "/etc/healthctl/config.toml"
+SYSTEM_SOCKET = "/run/healthctl/agent.sock"
+
+
+class ConfigError(UsageError):
+    pass
+
+
+def config_files(named: str | None) -> list[str]:
+    """The main file, which must exist only if it was named, then `conf.d/*.toml` beside it."""
+    named = named or os.environ.get("HEALTHCTL_CONFIG")
+    main = os.path.abspath(named or DEFAULT_CONFIG)
+    folder = os.path.join(os.path.dirname(main), "conf.d")
+    try:
+        extra = sorted(name for name in os.listdir(folder) if name.endswith(".toml") and name[0] != ".")
+    except (FileNotFoundError, NotADirectoryError):
+        extra = []
+    except OSError as error:
+        raise ConfigError(f"{folder}: {error.strerror}") from None
+    wanted = os.path.lexists(main) or main != DEFAULT_CONFIG
+    return [main] * wanted + [os.path.join(folder, name) for name in extra]
+
+
+def read_text(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if utf16 else "utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}: line {line} has a byte that is not UTF-8; save it as UTF-8") from None
+
+
+def parse(text: str) -> "Table":
+    """Raises ValueError."""
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    return tomllib.loads(text)
+
+
+def read_document(path: str) -> "Document":
+    text = read_text(path)
+    try:
+        return path, parse(text)
+    except (ValueError, RecursionError) as error:
+        hint = (
+            " It has typographic quotes; use plain ones."
+            if set(text) & set("\u201c\u201d\u2018\u2019")
+            else ""
+        )
+        raise ConfigError(f"{path}: not valid TOML: {error}.{hint}") from None
+
+
+def merge(documents: "list[Document]") -> "tuple[Table, dict[str, str]]":
+    """One table in which later files win key by key, and the file that each dotted key came from."""
+    origins: dict[str, str] = {}
+
+    def lay(under: "Table", over: "Table", prefix: str, file: str) -> None:
+        for key, value in over.items():
+            origins[prefix + key] = file
+            if isinstance(value, dict):
+                if not isinstance(under.get(key), dict):
+                    under[key] = {}
+                lay(under[key], value, f"{prefix}{key}.", file)
+            else:
+                under[key] = value
+
+    merged: Table = {}
+    for file, table in documents:
+        lay(merged, table, "", file)
+    return merged, origins
+
+
+def locate(named: str | None) -> dict[str, str]:
+    """The agent's `socket`, `state_dir` and `listen`, even from a config that is broken elsewhere."""
+    found = default_places()
+    for path in config_files(named):
+        try:
+            text = read_text(path)
+        except ConfigError:
+            continue
+        for table, keys in (("paths", ("socket", "state_dir")), ("agent", ("listen",))):
+            if any(key in text for key in keys):
+                values = _salvage(text, table)
+                found.update({key: values[key] for key in keys if isinstance(values.get(key), str)})
+    return found
+
+
+def _salvage(text: str, name: str) -> "Table":
+    try:
+        table = parse(text).get(name)
+        return table if isinstance(table, dict) else {}
+    except (ValueError, RecursionError):
+        values: Table = {}
+        inside = False
+        for line in map(str.strip, text.splitlines()):
+            if line.startswith("["):
+                inside = line.partition("]")[0][1:].strip() == name
+            elif inside:
+                try:
+                    values.update(parse(line))
+                except (ValueError, RecursionError):
+                    continue
+        return values
+
+
+def default_places() -> dict[str, str]:
+    places = {"socket": SYSTEM_SOCKET, "state_dir": "/var/lib/healthctl", "listen": "127.0.0.1:19400"}
+    if os.geteuid() != 0:
+        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        places.update(socket=f"{user_runtime_folder()}/agent.sock", state_dir=f"{state}/healthctl")
+    return places
+
+
+def user_runtime_folder() -> str:
+    session = os.environ.get("XDG_RUNTIME_DIR")
+    if session and os.access(session, os.W_OK):
+        return f"{session}/healthctl"
+    # Not the home folder, which may be on the very share that hangs.
+    folder = f"/tmp/healthctl-{os.geteuid()}"
+    if os.path.lexists(folder):
+        info = os.lstat(folder)
+        if info.st_uid != os.geteuid() or not stat.S_ISDIR(info.st_mode):
+            raise ConfigError(f"{folder} is not a folder of yours; remove it, or set XDG_RUNTIME_DIR")
+    return folder
+
+
+def split_address(listen: str) -> tuple[str, int]:
+    """`host:port`, `[v6]:port` or `:port`. Raises ValueError."""
+    host, colon, port = listen.rpartition(":")
+    if not (colon and port.isdecimal() and int(port) < 65536):
+        raise ValueError('listen must be HOST:PORT, such as "0.0.0.0:19400", or "" for no TCP')
+    return host.strip("[]"), int(port)

@@ -1,0 +1,99 @@
+"""From a check's table to a check that is ready to run."""
+
+import re
+from typing import Any
+
+from agent.config.schema import AgentTable, CheckTable, Spec
+from agent.config.tables import Tables, suggestion
+from checks import Check
+from checks.catalog import ALIASES, built_in, built_in_types
+from checks.contract.findings import CHECK_ERROR
+
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+_SHARED_KEYS = CheckTable.__struct_fields__
+
+
+def type_of(name: str, table: object) -> str:
+    written = str(table.get("type", name)) if isinstance(table, dict) else name
+    return ALIASES.get(written, written)
+
+
+def build_spec(tables: Tables, agent: AgentTable, name: str, table: object, *, named: bool) -> Spec:
+    key = f"checks.{name}"
+    if not NAME.fullmatch(name) or name == "agent":
+        tables.refuse(key, "a check's name has letters, digits, - and _, and is not agent")
+    values = tables.table(key, table)
+    shared = tables.convert(key, {k: v for k, v in values.items() if k in _SHARED_KEYS}, CheckTable)
+    own = {k: v for k, v in values.items() if k not in _SHARED_KEYS}
+    check_type, plugin = type_of(name, values), ""
+    settings: Any = own
+    if check_type in built_in_types():
+        check = built_in(check_type)
+        settings = tables.convert(key, own, check.settings, also=_SHARED_KEYS)
+    else:
+        from agent import plugins  # slow to import, and most nodes have none
+
+        installed = plugins.installed()
+        if check_type not in installed:
+            hint = suggestion(check_type, [*built_in_types(), *installed])
+            tables.refuse(f"{key}.type" if shared.type else key, f"no check of type {check_type}; {hint}")
+        plugin = installed[check_type]
+        check, problem = plugins.stand_in(plugin, own)
+        if problem:
+            tables.refuse(f"{key}.{problem[0]}".rstrip("."), problem[1])
+    _check_severity(tables, key, shared, check)
+    if shared.required and not check.active:
+        tables.refuse(f"{key}.required", "applies to active checks alone; a passive one always counts")
+    return Spec(
+        name,
+        check_type,
+        check,
+        settings,
+        named,
+        shared.enforce,
+        shared.required,
+        shared.severity,
+        shared.interval_seconds or (None if check.active else agent.interval_seconds),
+        _timeout(tables, key, agent, shared, check, settings),
+        plugin,
+    )
+
+
+def _check_severity(tables: Tables, key: str, shared: CheckTable, check: Check[Any, Any, Any]) -> None:
+    codes = [*check.codes, CHECK_ERROR]
+    for written, status in shared.severity.items():
+        code_name, _, reason = written.removesuffix("]").rpartition("[")
+        if status == "skip":
+            tables.refuse(f"{key}.severity.{written}", 'use "pass" to ignore a reason')
+        if check.codes and not any(code.knows(reason) and code_name in ("", code.name) for code in codes):
+            hint = suggestion(reason, [name for code in codes for name in code.reasons])
+            tables.refuse(f"{key}.severity.{written}", f"this check has no such reason; {hint}")
+
+
+def _timeout(
+    tables: Tables,
+    key: str,
+    agent: AgentTable,
+    shared: CheckTable,
+    check: Check[Any, Any, Any],
+    settings: Any,
+) -> float:
+    """A written timeout must nest in the one around it; a default is cut to fit."""
+    needed = check.timeout_for(settings) if check.timeout_for else None
+    if check.active:
+        timeout = shared.timeout_seconds or needed or check.active.timeout_seconds
+    else:
+        timeout = shared.timeout_seconds or min(agent.per_check_timeout_seconds, agent.budget_seconds)
+        if timeout > agent.budget_seconds:
+            tables.refuse(
+                f"{key}.timeout_seconds",
+                f"{timeout:g} is above agent.budget_seconds ({agent.budget_seconds:g}); lower it or raise that",
+            )
+    inner = getattr(settings, "probe_timeout_seconds", None)
+    if inner and inner > timeout and tables.written(f"{key}.probe_timeout_seconds"):
+        tables.refuse(
+            f"{key}.probe_timeout_seconds",
+            f"{inner:g} is above the check's timeout ({timeout:g}); lower it, or raise timeout_seconds "
+            f"and agent.budget_seconds ({agent.budget_seconds:g}; --budget on the command line)",
+        )
+    return timeout

@@ -1,0 +1,163 @@
+"""The agent: its parts put together, started, reloaded and stopped."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import signal
+import socket
+
+from msgspec import structs
+
+from agent import __version__
+from agent.children.launcher import Launcher
+from agent.config import last_good
+from agent.config.files import ConfigError
+from agent.config.load import load
+from agent.config.schema import Config
+from agent.gates import Gates
+from agent.http import listeners
+from agent.http.routes import Routes
+from agent.monitor import Monitor
+from agent.operators import Operators
+from agent.reasons import CONFIG_REJECTED, NOT_LISTENING, RESTART_NEEDED
+from agent.scheduler import Scheduler
+from agent.state.store import Store
+from agent.systemd import Systemd
+from agent.tasks import Tasks
+from agent.threads import in_thread
+from checks import Finding
+
+log = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 2.0  # for requests in flight at a stop
+_REBIND_SECONDS = 5.0
+
+
+class Daemon:
+    def __init__(self, config_file: str | None, config: Config, systemd: Systemd) -> None:
+        self._config_file, self._systemd = config_file, systemd
+        self._tasks = Tasks()
+        store = Store(config.paths.state_dir, writable=True)
+        self._monitor = Monitor(config, store, Launcher(), live=True, gating=True)
+        self._gates = Gates(self._monitor)
+        self._operators = Operators(self._gates)
+        self._scheduler = Scheduler(self._monitor, self._tasks)
+        self._routes = Routes(self._gates, self._operators, self._scheduler, self._tasks)
+        self._tcp = listeners.TcpServer(self._routes)
+        self._reloading = asyncio.Lock()
+        self._pause_timer: asyncio.TimerHandle | None = None
+        self._monitor.on_change.append(self._time_pause)
+
+    async def run(self, rejection: Finding | None) -> None:
+        loop, monitor, config = asyncio.get_running_loop(), self._monitor, self._monitor.config
+        stopping = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, stopping.set)
+        loop.add_signal_handler(signal.SIGHUP, lambda: self._tasks.start(self._reload()))
+        self._tcp.token, self._tcp.tls = (
+            listeners.read_token(config.agent),
+            listeners.tls_context(config.agent),
+        )
+        inherited = {listener.family == socket.AF_UNIX: listener for listener in self._systemd.sockets}
+        local = listeners.SocketServer(self._routes)
+        local.start(inherited.get(True) or listeners.bind_unix(config.paths.socket))
+        log.info("healthctl %s is listening on %s", __version__, config.paths.socket)
+        if config.agent.listen or False in inherited:
+            self._tasks.start(self._serve_tcp(inherited.get(False)))
+        self._adopt(config, rejection)
+        for finding in monitor.store.findings():
+            log.warning("%s", finding)
+        if self._systemd.watchdog_seconds:
+            self._tasks.start(self._feed_watchdog())
+        gc.freeze()  # what start-up made is never garbage, so no collection need walk it
+        self._systemd.notify("READY=1")
+
+        await stopping.wait()
+        self._systemd.notify("STOPPING=1")
+        if True not in inherited:
+            with contextlib.suppress(OSError):
+                os.unlink(config.paths.socket)
+        await local.stop(_DRAIN_SECONDS)
+        monitor.on_change.clear()
+        self._tasks.cancel()
+        await monitor.store.flush()
+        monitor.close()
+        log.info("stopped")
+
+    def _adopt(self, config: Config, rejection: Finding | None) -> None:
+        self._monitor.notice(CONFIG_REJECTED, rejection)
+        if not config.checks:
+            log.warning("no check is enabled, so every gate admits")
+        if not config.agent.enforce:
+            log.info("observing only: no gate denies, and nothing is drained")
+        self._monitor.store.put(last_good.KEY, config.documents)
+        self._monitor.configure(config)
+        self._scheduler.plan()
+
+    async def _reload(self) -> None:
+        async with self._reloading:
+            self._systemd.notify("RELOADING=1")
+            before = self._monitor.config
+            try:
+                config = await in_thread(load, self._config_file)
+                token, tls = listeners.read_token(config.agent), listeners.tls_context(config.agent)
+            except ConfigError as error:
+                self._monitor.notice(CONFIG_REJECTED, last_good.rejection(error))
+            else:
+                fixed = config.paths != before.paths or config.agent.listen != before.agent.listen
+                detail = "[paths] or agent.listen changed; the old values hold until a restart"
+                self._monitor.notice(RESTART_NEEDED, RESTART_NEEDED("config", detail) if fixed else None)
+                self._tcp.token, self._tcp.tls = token, tls
+                agent = structs.replace(config.agent, listen=before.agent.listen)
+                self._adopt(structs.replace(config, paths=before.paths, agent=agent), None)
+                log.info("reloaded the config")
+            finally:
+                self._systemd.notify("READY=1")
+
+    async def _serve_tcp(self, listener: socket.socket | None) -> None:
+        """A job can take the port while we are down. That must not cost the node its gate."""
+        listen = self._monitor.config.agent.listen
+        while listener is None:
+            try:
+                listener = await in_thread(listeners.bind_tcp, listen)
+            except OSError as error:
+                cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+                self._monitor.notice(
+                    NOT_LISTENING, NOT_LISTENING(listen, f"cannot listen on {listen}: {cause}")
+                )
+                await asyncio.sleep(_REBIND_SECONDS)
+        self._monitor.notice(NOT_LISTENING, None)
+        host, port = listener.getsockname()[:2]
+        url = f"{'https' if self._tcp.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        log.info("status page %s/  metrics %s/metrics  gate %s/gate/prolog", url, url, url)
+        await self._tcp.serve(listener)
+
+    async def _feed_watchdog(self) -> None:
+        while True:
+            self._systemd.notify("WATCHDOG=1")
+            await asyncio.sleep(self._systemd.watchdog_seconds / 3)
+
+    def _time_pause(self) -> None:
+        if self._pause_timer:
+            self._pause_timer.cancel()
+        if self._monitor.overrides.pause:
+            self._tasks.start(self._operators.end_overdue_pause())
+            self._pause_timer = asyncio.get_running_loop().call_later(1, self._time_pause)
+
+
+def serve(config_file: str | None) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the loop takes it over
+    systemd = Systemd()
+    config_file = config_file and os.path.abspath(config_file)
+    if named := os.environ.get("HEALTHCTL_CONFIG"):
+        os.environ["HEALTHCTL_CONFIG"] = os.path.abspath(named)
+    config, rejection = last_good.load_or_last_good(config_file)
+    os.chdir("/")
+
+    async def main() -> None:
+        await Daemon(config_file, config, systemd).run(rejection)
+
+    # Not asyncio.run, whose clean-up waits for tasks that may never end.
+    asyncio.new_event_loop().run_until_complete(main())

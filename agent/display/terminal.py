@@ -1,0 +1,83 @@
+"""Tables and progress bars. All text goes in as `Text`, so that a bracket in a finding is never markup."""
+
+import calendar
+import time
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from agent.display import finding_text
+from agent.text import printable, span
+
+COLOURS = {"pass": "green", "skip": "bright_black", "warn": "blue", "fail": "red", "error": "yellow"}
+
+
+def status_text(status: str) -> Text:
+    return Text(status.upper(), f"bold {COLOURS[status]}")
+
+
+def show_report(report: dict[str, Any], coverage: bool) -> None:
+    table = Table("check", "status", "result", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table.columns[2].overflow = "fold"
+    aged = "gates" in report
+    table.add_column("age" if aged else "took", justify="right", style="dim", no_wrap=True)
+    for check in report["checks"]:
+        when = _age(check["checked_at"]) if aged else f"{check['duration_seconds']:.2f} s"
+        table.add_row(Text(check["name"]), status_text(check["status"]), _result(check), when)
+    console = Console(highlight=False)
+    console.print(table)
+    console.print(Text.assemble("\n", printable(report["node"]), ": ", status_text(report["status"])))
+    for gate, verdict in report.get("gates", {}).items():
+        console.print(Text.assemble(f"gate {gate}: ", (verdict, "green" if verdict == "admit" else "red")))
+    if coverage and report["not_covered"]:
+        console.print(Text(f"not covered: {', '.join(report['not_covered'])}", "dim"))
+
+
+def _result(check: dict[str, Any]) -> Text:
+    lines = []
+    for finding in check["findings"]:
+        lines.append(Text(finding_text(finding), COLOURS[finding["status"]]))
+        if finding["status"] != "pass":
+            lines.append(Text(f"-> {printable(finding['action'])}"))
+    if check["summary"]:
+        lines.append(Text(printable(check["summary"]), "dim" if lines or check["status"] == "skip" else ""))
+    return Text("\n").join(lines)
+
+
+def _age(checked_at: str | None) -> str:
+    if not checked_at:
+        return "never"
+    return span(max(0, time.time() - calendar.timegm(time.strptime(checked_at, "%Y-%m-%dT%H:%M:%SZ"))))
+
+
+class LiveProgress:
+    def __init__(self) -> None:
+        self._progress = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TimeElapsedColumn(),
+            transient=True,
+        )
+        self._rows: dict[tuple[str, str], TaskID] = {}
+        self._progress.start()
+
+    def update(self, message: dict[str, Any]) -> None:
+        waiting: list[dict[str, Any]] = [
+            {"check": name, "subject": "", "label": "", "fraction": None}
+            for name in message.get("checks", ())
+        ]
+        for told in [*waiting, *message.get("progress", ())]:
+            key = told["check"], told["subject"]
+            if key not in self._rows:
+                self._rows[key] = self._progress.add_task("", total=None)
+            text = printable(" ".join(filter(None, [*key, told["label"]])))
+            total = None if told["fraction"] is None else 1
+            self._progress.update(self._rows[key], description=text, total=total, completed=told["fraction"])
+
+    def stop(self) -> None:
+        self._progress.stop()

@@ -1,0 +1,1 @@
+"""The agent's HTTP interface, on TCP and on its Unix socket."""

@@ -1,0 +1,188 @@
+"""The routes. Those that only read are served everywhere; whatever acts, on the socket alone."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+from msgspec import Struct
+
+from agent import metrics, reports
+from agent.context import Progress
+from agent.errors import UsageError
+from agent.gates import Gates
+from agent.operators import Action, Operators
+from agent.scheduler import Scheduler
+from agent.state.database import Query
+from agent.tasks import Tasks
+from agent.text import printable
+from checks.contract.judging import encode
+
+T = TypeVar("T")
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+log = logging.getLogger(__name__)
+
+_JOB = re.compile(r"[\w.+-]{1,64}", re.ASCII)
+_HEARTBEAT_SECONDS = 1.0
+_ACTIONS = ("clear", "silence", "drill", "pause", "resume")
+
+
+class CheckRequest(Struct, forbid_unknown_fields=True):
+    names: list[str] = []
+
+
+class Routes:
+    def __init__(self, gates: Gates, operators: Operators, scheduler: Scheduler, tasks: Tasks) -> None:
+        self._gates, self._monitor = gates, gates.monitor
+        self._operators, self._scheduler, self._tasks = operators, scheduler, tasks
+        self._metrics = metrics.Metrics(gates)
+        self.reading: dict[str, Handler] = {
+            "/gate/": self._gate,
+            "/metrics": self._scrape,
+            "/v1/report": self._report,
+            "/healthz": self._healthz,
+        }
+        self.acting: dict[str, Handler] = {
+            "/gate/": self._gate,
+            "/v1/check": self._check,
+            "/v1/epilog": self._epilog,
+            "/v1/history": self._history,
+            **{f"/v1/{name}": self._act for name in _ACTIONS},
+        }
+
+    async def handle(self, request: web.BaseRequest, *, trusted: bool) -> web.StreamResponse:
+        path = "/gate/" if request.path.startswith("/gate/") else request.path
+        posting = trusted and request.method == "POST"
+        handler = (self.acting if posting else self.reading).get(path)
+        if not (handler and (posting or request.method in ("GET", "HEAD"))):
+            if path not in self.reading and path not in self.acting:
+                return line(f"no such route: {request.path}", 404)
+            refusal = line("use GET; whatever acts is a POST on the agent's socket alone", 405)
+            refusal.headers["Allow"] = "POST" if trusted and path not in self.reading else "GET, HEAD"
+            return refusal
+        try:
+            return await handler(request)
+        except UsageError as error:
+            return line(str(error), 400)
+        except web.HTTPException as error:
+            return line(error.reason, error.status)
+        except ConnectionError:
+            return line("the client left", 400)
+        except Exception as error:
+            log.error("internal error in %s", path, exc_info=error)
+            return line(f"internal error: {error!r}", 500)
+
+    async def stream(
+        self, request: web.BaseRequest, work: Awaitable[object], watch: set[str]
+    ) -> web.StreamResponse:
+        """Lines of JSON: progress and heartbeats, by which a client tells slow from frozen, then the end."""
+
+        async def finish() -> dict[str, object]:
+            try:
+                return {"result": await work}
+            except UsageError as error:
+                return {"error": str(error)}
+
+        pending: dict[tuple[str, str], Progress] = {}
+
+        def onlooker(progress: Progress) -> None:
+            if progress.check in watch:
+                pending[progress.check, progress.subject] = progress
+
+        task = self._tasks.start(finish())  # it carries on if the client leaves
+        response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
+        self._monitor.services.onlookers.append(onlooker)
+        try:
+            await response.prepare(request)
+            await response.write(encode({"checks": sorted(watch)}) + b"\n")
+            while not (await asyncio.wait([task], timeout=0.2 if watch else _HEARTBEAT_SECONDS))[0]:
+                told = encode({"progress": list(pending.values())})
+                pending.clear()
+                await response.write(told + b"\n")
+            if not task.cancelled():
+                failure = task.exception()
+                await response.write(
+                    encode({"error": f"internal error: {failure!r}"} if failure else task.result()) + b"\n"
+                )
+        except ConnectionError:
+            pass
+        finally:
+            self._monitor.services.onlookers.remove(onlooker)
+        return response
+
+    async def _gate(self, request: web.BaseRequest) -> web.StreamResponse:
+        name, act = request.path.removeprefix("/gate/"), request.method == "POST"
+        if name not in self._monitor.config.gates:
+            return line(f"no gate named {name}; there are: {', '.join(self._monitor.config.gates)}", 404)
+        job, accept = _job(request) if act else None, request.headers.get("Accept", "")
+        if act and "application/x-ndjson" in accept:
+            return await self.stream(request, self._gate_json(name, job), set(self._monitor.slots))
+        answer = await self._gates.ask(name, act=act, job=job)
+        status = 200 if answer.decision.admits else 503
+        if "application/json" in accept:
+            return json(reports.gate(self._monitor, answer), status)
+        return line(f"DENY {answer.reason}" if answer.reason else "ADMIT", status)
+
+    async def _gate_json(self, name: str, job: str | None) -> dict[str, Any]:
+        return reports.gate(self._monitor, await self._gates.ask(name, act=True, job=job))
+
+    async def _scrape(self, request: web.BaseRequest) -> web.Response:
+        wanted = "application/openmetrics-text" in request.headers.get("Accept", "")
+        kind = metrics.OPENMETRICS if wanted else metrics.TEXT
+        return web.Response(body=self._metrics.page(wanted), headers={"Content-Type": kind})
+
+    async def _report(self, request: web.BaseRequest) -> web.Response:
+        gates = {
+            name: "admit" if self._gates.peek(name).admits else "deny" for name in self._monitor.config.gates
+        }
+        return json(msgspec.structs.asdict(reports.latest(self._monitor)) | {"gates": gates})
+
+    async def _healthz(self, request: web.BaseRequest) -> web.Response:
+        return line("ok")
+
+    async def _check(self, request: web.BaseRequest) -> web.StreamResponse:
+        names = (await body(request, CheckRequest)).names
+        specs = await reports.choose(self._monitor, names)
+        work = reports.check(self._monitor, specs, named=bool(names), budget=None, job=_job(request))
+        return await self.stream(request, work, {spec.name for spec in specs})
+
+    async def _epilog(self, request: web.BaseRequest) -> web.Response:
+        if job := _job(request):
+            self._monitor.jobs.finish(job)
+        self._scheduler.job_ended()
+        return line("ok")
+
+    async def _history(self, request: web.BaseRequest) -> web.StreamResponse:
+        return await self.stream(request, self._monitor.store.history(await body(request, Query)), set())
+
+    async def _act(self, request: web.BaseRequest) -> web.StreamResponse:
+        act = getattr(self._operators, request.path.rpartition("/")[2])
+        return await self.stream(request, act(await body(request, Action)), set())
+
+
+def line(text: str, status: int = 200) -> web.Response:
+    return web.Response(
+        text=printable(text) + "\n", status=status, headers={"X-Content-Type-Options": "nosniff"}
+    )
+
+
+def json(value: object, status: int = 200) -> web.Response:
+    return web.Response(body=encode(value) + b"\n", status=status, content_type="application/json")
+
+
+async def body(request: web.BaseRequest, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(await request.read() or b"{}", type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UsageError(f"bad request body: {error}") from None
+
+
+def _job(request: web.BaseRequest) -> str | None:
+    job = request.query.get("job")
+    if job and not _JOB.fullmatch(job):
+        raise UsageError("job must be a Slurm job id")
+    return job or None

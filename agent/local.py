@@ -1,0 +1,53 @@
+"""Doing the agent's work in a command's own process."""
+
+import asyncio
+import logging
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from agent import logs
+from agent.children.launcher import Launcher
+from agent.config.schema import Config
+from agent.monitor import Monitor
+from agent.state.store import Store
+from agent.text import printable
+from checks import Finding
+from checks.contract.judging import plain
+
+T = TypeVar("T")
+
+
+def run(
+    config: Config,
+    work: Callable[[Monitor], Awaitable[T]],
+    *,
+    state: str = "read",
+    gating: bool = False,
+    rejection: Finding | None = None,
+) -> Any:
+    """`work`'s result as plain data. `state` is `read`, `write` or `none`. Call it before any thread starts."""
+    launcher = Launcher()
+    launcher.fork_server()
+    logs.start(logging.CRITICAL)
+    if rejection:
+        print(f"healthctl: {printable(rejection.detail)}", file=sys.stderr)
+
+    async def main() -> T:
+        store = Store(None if state == "none" else config.paths.state_dir, writable=state == "write")
+        monitor = Monitor(config, store, launcher, live=False, gating=gating)
+        try:
+            return await work(monitor)
+        finally:
+            monitor.close()
+
+    # Not asyncio.run, whose clean-up waits for tasks that may never end.
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(main())
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, task.cancel)
+    try:
+        return plain(loop.run_until_complete(task))
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None

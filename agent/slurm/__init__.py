@@ -1,0 +1,1 @@
+"""Keeping the node's state in Slurm in step with its gate."""

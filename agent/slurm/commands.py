@@ -1,0 +1,87 @@
+"""Slurm's commands, each in a child with a deadline of its own."""
+
+import os
+import re
+
+from msgspec import Struct
+
+from agent.children.brood import Brood
+from agent.config.schema import SlurmTable
+
+_SEARCH_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/slurm/bin"
+_STATE = re.compile(r"^\s*State=(\S+)", re.MULTILINE)
+_REASON = re.compile(r"^   Reason=(.*?)(?: \[[^\[\]]*@([^\[\]]*)\])?$", re.MULTILINE)
+_LISTING_BYTES = 16 << 20
+
+
+class SlurmError(Exception):
+    pass
+
+
+class NodeState(Struct, frozen=True):
+    flags: frozenset[str]  # the base state among them
+    reason: str = ""
+    reason_at: float | None = None
+
+
+def node_name(slurm: SlurmTable) -> str:
+    return slurm.node or os.environ.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
+
+
+def parse_node(text: str) -> NodeState:
+    """From `scontrol show node`, whose flags, unlike sinfo's one word, hide nothing."""
+    if not (state := _STATE.search(text)):
+        raise SlurmError(f"scontrol show node gave no state: {text.strip()[:100]}")
+    flags = frozenset(flag.rstrip("*~#!%$@^-") for flag in state[1].upper().split("+"))
+    if not (reason := _REASON.search(text)):
+        return NodeState(flags)
+    return NodeState(flags, reason[1], float(reason[2]) if (reason[2] or "").isdecimal() else None)
+
+
+async def read_node(brood: Brood, slurm: SlurmTable) -> NodeState:
+    return parse_node(await _run(brood, slurm, "scontrol", "--all", "show", "node", node_name(slurm)))
+
+
+async def update_node(brood: Brood, slurm: SlurmTable, *changes: str) -> None:
+    await _run(brood, slurm, "scontrol", "update", f"NodeName={node_name(slurm)}", *changes)
+
+
+async def request_reboot(brood: Brood, slurm: SlurmTable) -> None:
+    # With nextstate=RESUME the node would return unchecked; with a reason of its own, it would lose ours.
+    await _run(brood, slurm, "scontrol", "reboot", node_name(slurm))
+
+
+async def fleet_reasons(brood: Brood, slurm: SlurmTable) -> dict[str, str]:
+    """Every node of the cluster, with its reason."""
+    listing = await _run(brood, slurm, "sinfo", "--all", "--noheader", "--Node", "--format=%N|%E")
+    return dict(line.split("|", 1) for line in listing.splitlines() if "|" in line)
+
+
+async def jobs_here(brood: Brood, slurm: SlurmTable) -> set[str]:
+    """Jobs allocated to this node, whether or not they have started anything on it."""
+    listing = await _run(
+        brood, slurm, "squeue", "--all", "--noheader", "--format=%A", f"--nodelist={node_name(slurm)}"
+    )
+    return set(listing.split())
+
+
+async def _run(brood: Brood, slurm: SlurmTable, program: str, *arguments: str) -> str:
+    # SQUEUE_* and SINFO_* would filter or reformat the answer.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_", "SCONTROL_"))}
+    env["PATH"] = slurm.bin_dir or ":".join(filter(None, [env.get("PATH"), _SEARCH_PATH]))
+    env["SLURM_TIME_FORMAT"] = "%s"
+    if slurm.conf:
+        env["SLURM_CONF"] = slurm.conf
+    outcome = await brood.execute(
+        [program, *arguments],
+        lease=program,
+        timeout=slurm.timeout_seconds,
+        env=env,
+        keep_bytes=_LISTING_BYTES,
+    )
+    if outcome.end != "done":
+        raise SlurmError(outcome.error or f"{program} gave no answer in {outcome.seconds:.0f} s")
+    if outcome.exit_code:
+        said = (outcome.stderr.strip() or outcome.stdout.strip()).rpartition("\n")[2]
+        raise SlurmError(f"{program} failed: {said[:200]}")
+    return outcome.stdout

@@ -1,0 +1,136 @@
+"""The state file's format. Every call here blocks."""
+
+import contextlib
+import os
+import sqlite3
+import time
+from collections.abc import Iterable, Mapping
+from urllib.parse import quote
+
+from msgspec import Struct, structs
+
+FILE = "state.sqlite"
+VERSION = 1
+HISTORY_DAYS = 400
+HISTORY_ROWS = 50_000
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE facts (key TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
+CREATE TABLE history (
+    id INTEGER PRIMARY KEY, at REAL NOT NULL, kind TEXT NOT NULL, name TEXT NOT NULL, status TEXT NOT NULL,
+    text TEXT NOT NULL, run_id TEXT NOT NULL, job TEXT, who TEXT NOT NULL, "check" TEXT NOT NULL
+);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+_COLUMNS = 'at, kind, name, status, text, run_id, job, who, "check"'
+
+
+class NewerFormatError(sqlite3.OperationalError):
+    pass
+
+
+class Event(Struct, frozen=True):
+    """A line of history. `name` is the check, the gate or the action, by `kind`."""
+
+    at: float
+    kind: str  # status, gate, operator, slurm or agent
+    name: str
+    status: str = ""
+    text: str = ""
+    run_id: str = ""
+    job: str | None = None
+    who: str = ""
+    check: str = ""
+
+
+class Query(Struct, frozen=True):
+    check: str | None = None
+    since: float = 0.0
+    job: str | None = None
+    limit: int = 200
+
+    def matches(self, event: Event) -> bool:
+        return event.at >= self.since and self.check in (None, event.check) and self.job in (None, event.job)
+
+
+def is_damage(error: Exception) -> bool:
+    """As opposed to a disk that is full, read-only or busy."""
+    if isinstance(error, sqlite3.OperationalError):
+        return str(error).startswith(("no such", "table ", "unsupported file format"))
+    return isinstance(error, sqlite3.DatabaseError)
+
+
+def connect(folder: str, *, create: bool) -> sqlite3.Connection:
+    if create:
+        os.makedirs(folder, 0o750, exist_ok=True)
+    # A reader too asks for rw, to roll back what a killed writer left. SQLite falls back to read-only.
+    uri = f"file:{quote(folder)}/{FILE}?mode={'rwc' if create else 'rw'}"
+    connection = sqlite3.connect(uri, uri=True, timeout=2, check_same_thread=False)
+    try:
+        connection.execute("PRAGMA cache_size = 32")
+        version = connection.execute("PRAGMA user_version").fetchone()[0]
+        if version > VERSION:
+            raise NewerFormatError(f"it has format {version}, and this healthctl reads up to {VERSION}")
+        if version == 0 and create:
+            connection.executescript(_SCHEMA)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def read_facts(connection: sqlite3.Connection, into: dict[str, bytes]) -> None:
+    """Row by row, so that what precedes any damage is kept."""
+    if connection.execute("PRAGMA user_version").fetchone()[0]:
+        into.update(connection.execute("SELECT key, CAST(value AS BLOB) FROM facts"))
+
+
+def verify(connection: sqlite3.Connection) -> None:
+    if (answer := connection.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+        raise sqlite3.DatabaseError(answer)
+
+
+def write(connection: sqlite3.Connection, facts: Mapping[str, bytes | None], events: Iterable[Event]) -> None:
+    with connection:
+        for key, value in facts.items():
+            if value is None:
+                connection.execute("DELETE FROM facts WHERE key = ?", (key,))
+            else:
+                connection.execute("REPLACE INTO facts VALUES (?, ?)", (key, value))
+        connection.executemany(
+            f"INSERT INTO history ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            map(structs.astuple, events),
+        )
+        # Only the oldest few rows are tried for age: that is cheap, and a clock that jumps takes little.
+        connection.execute(
+            "DELETE FROM history WHERE id <= (SELECT max(id) FROM history) - ?", (HISTORY_ROWS,)
+        )
+        connection.execute(
+            "DELETE FROM history WHERE id < (SELECT min(id) FROM history) + 10 AND at < ?",
+            (time.time() - HISTORY_DAYS * 86400,),
+        )
+
+
+def read_history(connection: sqlite3.Connection, query: Query) -> list[Event]:
+    rows = connection.execute(
+        f'SELECT {_COLUMNS} FROM history WHERE at >= :since AND (:check IS NULL OR "check" = :check) '
+        "AND (:job IS NULL OR job = :job) ORDER BY id DESC LIMIT :limit",
+        structs.asdict(query),
+    )
+    return [Event(*row) for row in reversed(rows.fetchall())]
+
+
+def set_aside(folder: str) -> None:
+    aside = f"{folder}/{FILE}.damaged-{time.strftime('%Y%m%dT%H%M%S')}-{os.getpid()}"
+    os.rename(f"{folder}/{FILE}", aside)
+    with contextlib.suppress(FileNotFoundError):
+        os.rename(f"{folder}/{FILE}-journal", f"{aside}-journal")
+
+
+def kept_aside(folder: str) -> list[str]:
+    try:
+        return sorted(f"{folder}/{name}" for name in os.listdir(folder) if name.startswith(f"{FILE}.damaged"))
+    except OSError:
+        return []
