@@ -1,0 +1,202 @@
+"""GPU and NVSwitch faults that the driver logs, remembered until they are dealt with."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+from msgspec import Struct, structs
+
+from checks import (
+    NO_RESULT,
+    BaseSettings,
+    Case,
+    Check,
+    Context,
+    Finding,
+    Judgement,
+    KernelLog,
+    Metric,
+    Remember,
+    Seconds,
+    Skip,
+    Summary,
+)
+from checks.readers.kernel_events import Entry, coverage, incidents
+from checks.readers.nvml import read_gpus
+from checks.readers.pci import nvidia_gpus
+from checks.xid import codes
+from checks.xid.codes import FALLEN_OFF_BUS, FOLLOW_ONS, SXID, XID
+from checks.xid.digest import DriverDigest, DriverLog, Identity, pci_address
+from checks.xid.memory import OFFENDING_BOOTS, Memory, Reading
+
+# NVML only adds to the verdict, and it hangs on the very GPUs that log faults.
+_NVML_PATIENCE_SECONDS = 1.0
+
+XIDS = Metric(
+    "xid_errors_total", "Xids and unnumbered GPU faults in this boot; a burst counts once.", "counter"
+)
+SXIDS = Metric("sxid_errors_total", "NVSwitch errors in this boot; a burst counts once.", "counter")
+
+
+class Settings(BaseSettings, frozen=True):
+    warn_for_seconds: Seconds = 86400
+    repeat_window_seconds: Seconds = 30 * 86400
+
+
+class Observation(Struct):
+    log: KernelLog[DriverLog]
+    has_gpus: bool = False
+    readings: dict[str, Reading] = {}
+
+
+XidCase = Case[Settings, Observation, Memory]
+
+
+async def probe(ctx: Context, settings: Settings) -> Observation:
+    log = await ctx.kernel_log(DriverDigest)
+    if log.saved:
+        return Observation(log)
+    if not ctx.urgent:
+        with contextlib.suppress(Exception):  # the gpu check reports what is wrong with NVML
+            await asyncio.wait_for(ctx.shared(read_gpus), min(_NVML_PATIENCE_SECONDS, ctx.remaining() / 2))
+        log = await ctx.kernel_log(DriverDigest)
+    # Walking the bus takes milliseconds, which a gate that waits on a fault is spared.
+    has_gpus = bool(log.summary.found.events or nvidia_gpus(ctx.paths.sysfs))
+    return Observation(log, has_gpus, _readings(ctx))
+
+
+def _readings(ctx: Context) -> dict[str, Reading]:
+    return {
+        address: Reading(
+            Identity(gpu.uuid or "", gpu.serial or "", gpu.index), gpu.recovery_action, gpu.uptime
+        )
+        for address, outcome in (ctx.last(read_gpus) or {}).items()
+        if (gpu := outcome.value)
+    }
+
+
+def judge(case: XidCase) -> Judgement:
+    log, memory = case.observation.log, case.memory
+    _update(case)
+    faults = _faults(case)
+    for finding in faults:
+        if _is_offence(case, finding):
+            memory.charge(finding.subject, _family(finding.reason), case.now)
+    yield Remember(memory)
+
+    offenders = memory.offenders()
+    if not (case.named or case.observation.has_gpus or memory.ledger.entries or offenders):
+        yield Skip("no NVIDIA GPU on the PCI bus")
+        return
+    for address, reasons in offenders.items():
+        what = ", ".join(f"Xid {reason}" if reason.isdigit() else reason for reason in reasons)
+        detail = f"GPU {address} had {what} in {OFFENDING_BOOTS} boots{_identity(memory, address)}"
+        yield codes.REPEAT_OFFENDER(address, detail)
+    for finding in faults:
+        if finding.subject in offenders and case.rating(finding) == "fail":
+            finding = structs.replace(finding, action=codes.TICKET.action, repair=codes.TICKET.repair)
+        yield finding
+    yield from _pending_recoveries(case, faults)
+    yield from memory.ledger.losses(case, codes.RECORDS_LOST, case.settings.warn_for_seconds)
+    if log.error:
+        yield NO_RESULT("", f"cannot see Xids: {log.error}")
+    else:
+        yield Summary(f"read {coverage(log, log.summary.found)}")
+    if log.summary.quoted:
+        yield Summary(f"{log.summary.quoted} with an Xid after other text did not count")
+    for (code, reason, subject), count in incidents(memory.ledger.entries).items():
+        if code == XID.name:
+            yield XIDS(count, gpu=subject, xid=reason)
+        else:
+            yield SXIDS(count, switch=subject, sxid=reason)
+
+
+def _update(case: XidCase) -> None:
+    log, readings, memory = case.observation.log, case.observation.readings, case.memory
+
+    def cleared(subject: str) -> bool:
+        return any(clear.subject is None or pci_address(clear.subject) == subject for clear in case.clears)
+
+    if memory.ledger.boot_id != case.boot_id:
+        memory.recovering = {}
+    memory.ledger.take_in(case, log, log.summary.found)
+    memory.identify(log.summary.gpus, readings)
+    for address, reading in readings.items():
+        memory.follow_recovery(address, reading)
+    memory.ledger.clear(cleared)
+    memory.forget_offences(case.now - case.settings.repeat_window_seconds, cleared)
+
+
+def _faults(case: XidCase) -> list[Finding]:
+    """What still stands, each cause ahead of its follow-ons."""
+    standing = case.memory.ledger.standing(case, lambda e: _describe(case, e), case.settings.warn_for_seconds)
+    lost = {finding.subject for _, finding in standing if finding.marker == f"{XID.name}[79]"}
+    faults = [
+        finding
+        for entry, finding in standing
+        if not _is_all_clear(entry)
+        and not (finding.reason == FALLEN_OFF_BUS.name and finding.subject in lost)
+    ]
+    return sorted(faults, key=lambda finding: finding.reason in FOLLOW_ONS)
+
+
+def _describe(case: XidCase, entry: Entry) -> Finding:
+    kind = entry.event.kind
+    remedy = codes.remedy(kind.code, kind.reason, kind.status)
+    evidence = entry.evidence(case.observation.log.saved)
+    if kind.code == SXID.name:
+        detail = f"NVSwitch {kind.subject}: {'fatal' if kind.status == 'fail' else 'non-fatal'} error"
+    elif kind.reason.isdigit():
+        detail = f"GPU {kind.subject}: {codes.HEADLINES.get(kind.reason, 'Unknown Xid')}"
+    else:
+        detail = XID.reasons[kind.reason].meaning.rstrip(".")
+        detail = f"GPU {kind.subject}: {detail}" if kind.subject else detail
+    detail += f"{_identity(case.memory, kind.subject)}: {evidence}"
+    return Finding(kind.status, kind.code, kind.reason, kind.subject, detail, "node", *remedy[1:])
+
+
+def _pending_recoveries(case: XidCase, faults: list[Finding]) -> Iterator[Finding]:
+    """Neither a clear nor a mild Xid hides that the driver still wants the GPU recovered."""
+    failing = {finding.subject for finding in faults if case.rating(finding) == "fail"}
+    for address, reading in case.observation.readings.items():
+        entries = case.memory.entries_of(address)
+        grave = [entry.event.kind.reason for entry in entries if entry.event.kind.status != "pass"]
+        outdated = any(_is_all_clear(entry) and entry.event.read_at > reading.uptime for entry in entries)
+        if reading.recovery_action and grave and not outdated and address not in failing:
+            detail = f"GPU {address} has recovery action {reading.recovery_action} after Xid {grave[0]}"
+            yield codes.RECOVERY_PENDING(address, detail + _identity(case.memory, address))
+
+
+def _is_all_clear(entry: Entry) -> bool:
+    """Xid 154, back to None: no finding, whatever the site rates that number."""
+    return (entry.event.kind.reason, entry.event.kind.status) == ("154", "pass")
+
+
+def _is_offence(case: XidCase, finding: Finding) -> bool:
+    # A switch logs errors for a GPU that it lost, so an SXid does not show which part to replace.
+    on_a_gpu = finding.code == XID.name and bool(finding.subject)
+    return on_a_gpu and finding.reason not in FOLLOW_ONS and case.rating(finding) == "fail"
+
+
+def _family(reason: str) -> str:
+    return "79" if reason == FALLEN_OFF_BUS.name else reason
+
+
+def _identity(memory: Memory, address: str) -> str:
+    if not (gpu := memory.gpus.get(address)):
+        return ""
+    index = "" if gpu.index is None else f"index {gpu.index}"
+    return f" ({', '.join(filter(None, [index, gpu.uuid, gpu.serial and f'serial {gpu.serial}']))})"
+
+
+CHECK = Check(
+    description="GPU and NVSwitch faults in the kernel log",
+    settings=Settings,
+    codes=(XID, SXID),
+    probe=probe,
+    judge=judge,
+    memory=Memory,
+    autodetect=True,
+    part="gpu",
+    readers=(read_gpus,),
+)
