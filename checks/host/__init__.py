@@ -1,0 +1,17 @@
+"""The host: CPUs, memory, mounts, services, modules, versions, users, clock, RAID and blocked processes."""
+
+from checks import Check
+from checks.host.judge import Memory, judge
+from checks.host.probe import probe
+from checks.host.reasons import CODE
+from checks.host.settings import Settings
+
+CHECK = Check(
+    description="The host has its CPUs, memory, mounts, services and versions",
+    settings=Settings,
+    codes=(CODE,),
+    probe=probe,
+    judge=judge,
+    memory=Memory,
+    autodetect=True,
+)

@@ -1,0 +1,17 @@
+"""NVMe drives: present, live, and healthy by their own SMART log."""
+
+from checks import Check
+from checks.nvme.judge import Memory, judge
+from checks.nvme.probe import Settings, probe
+from checks.nvme.reasons import CODE
+
+CHECK = Check(
+    description="NVMe drives are present and healthy by their SMART log",
+    settings=Settings,
+    codes=(CODE,),
+    probe=probe,
+    judge=judge,
+    memory=Memory,
+    autodetect=True,
+    part="device",
+)

@@ -1,0 +1,18 @@
+"""InfiniBand and RoCE ports: present, active, at speed, steady and free of errors."""
+
+from checks import Check
+from checks.rdma.history import Memory
+from checks.rdma.judge import judge
+from checks.rdma.probe import Settings, probe
+from checks.rdma.reasons import CODE
+
+CHECK = Check(
+    description="InfiniBand and RoCE ports are active, at speed and steady",
+    settings=Settings,
+    codes=(CODE,),
+    probe=probe,
+    judge=judge,
+    memory=Memory,
+    autodetect=True,
+    part="device",
+)
