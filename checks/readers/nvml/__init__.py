@@ -1,11 +1,11 @@
 """The one NVML reader, which all GPU checks share: `await ctx.shared(read_gpus)`."""
 
 from checks import Context
-from checks.readers.nvml.queries import read_gpu
+from checks.readers.nvml.queries import Target, list_gpus, read_gpu
 from checks.readers.nvml.readings import Fabric, Failure, Gpu, Gpus, Hbm, Return
 from checks.readers.pci import nvidia_gpus
 
-__all__ = ["Fabric", "Failure", "Gpu", "Gpus", "Hbm", "Return", "read_gpus"]
+__all__ = ["Fabric", "Failure", "Gpu", "Gpus", "Hbm", "Return", "observe_gpus", "read_gpus"]
 
 
 async def read_gpus(ctx: Context) -> Gpus:
@@ -13,8 +13,19 @@ async def read_gpus(ctx: Context) -> Gpus:
     return await _survey(ctx, nvidia_gpus(ctx.paths.sysfs))
 
 
+async def observe_gpus(ctx: Context) -> Gpus:
+    """The shared reading. For a named check NVML is asked even if the bus is empty, as in a sandbox."""
+    gpus = await ctx.shared(read_gpus)
+    return await ctx.shared(_read_unlisted) if not gpus and ctx.named else gpus
+
+
+async def _read_unlisted(ctx: Context) -> Gpus:
+    return await _survey(ctx, (await ctx.call(list_gpus, None, lease="nvml")).result("NVML"))
+
+
 async def _survey(ctx: Context, addresses: list[str]) -> Gpus:
     if not addresses:
         return {}
-    outcomes = await ctx.survey(read_gpu, {f"nvml:{address}": address for address in addresses})
-    return {address: outcomes[f"nvml:{address}"] for address in addresses}
+    targets = {f"nvml:{address}": Target(address, ctx.paths.devfs) for address in addresses}
+    outcomes = await ctx.survey(read_gpu, targets)
+    return {target.address: outcomes[lease] for lease, target in targets.items()}

@@ -1,12 +1,17 @@
 """The child's side of the reader: every query that is put to a GPU."""
 
+import contextlib
 import ctypes
+import glob
+import os
 import time
 from typing import Any
 
+from msgspec import Struct
+
 from checks import Step
 from checks.readers.nvml.fabric import read_fabric
-from checks.readers.nvml.readings import Gpu
+from checks.readers.nvml.readings import Failure, Gpu, Return
 from checks.readers.nvml.session import Device, initialise
 
 PRELOAD = ("pynvml",)
@@ -28,23 +33,54 @@ class _Unrepairable(ctypes.Structure):
     _fields_ = (("first", ctypes.c_uint), ("second", ctypes.c_uint))
 
 
-def read_gpu(step: Step, address: str) -> Gpu:
+class Target(Struct):
+    address: str
+    devfs: str
+
+
+def list_gpus(step: Step, _: None) -> list[str]:
+    """The addresses of the GPUs that NVML can open."""
+    import pynvml
+
+    if _initialise(step):
+        return []
+    step("NVML devices")
+    addresses = []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        with contextlib.suppress(pynvml.NVMLError):
+            pci = pynvml.nvmlDeviceGetPciInfo(pynvml.nvmlDeviceGetHandleByIndex(index))
+            addresses.append(f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0")
+    return sorted(addresses)
+
+
+def read_gpu(step: Step, target: Target) -> Gpu:
     """A step wakes the agent, so each stands for a group of calls."""
-    if not initialise.cache_info().currsize:
-        step(INIT_STEP)
-    failure = initialise()
-    gpu = Gpu(address, time.monotonic())
+    failure = _initialise(step)
+    gpu = Gpu(target.address, time.monotonic())
     if failure:
         gpu.failures["init"] = failure
         return gpu
     step("NVML identity")
-    device = Device(address, gpu.failures)
+    device = Device(target.address, gpu.failures)
     if gpu.opened:
         _read_identity(device, gpu)
         for name, read in (("state", _read_state), ("memory", _read_hbm), ("links", _read_links)):
             step(f"NVML {name}", gpu)
             read(device, gpu)
+    elif gpu.failures["handle"].code != Return.GPU_IS_LOST and _confined(target.devfs):
+        gpu.failures["handle"] = Failure(Return.NO_PERMISSION.value, "this process may not open every GPU")
     return gpu
+
+
+def _initialise(step: Step) -> Failure | None:
+    if not initialise.cache_info().currsize:
+        step(INIT_STEP)
+    return initialise()
+
+
+def _confined(devfs: str) -> bool:
+    """Inside a job's device cgroup, NVML denies that the other jobs' GPUs exist."""
+    return not all(os.access(node, os.R_OK | os.W_OK) for node in glob.glob(f"{devfs}/nvidia[0-9]*"))
 
 
 def _read_identity(device: Device, gpu: Gpu) -> None:

@@ -70,6 +70,24 @@ class Fabric(Struct, frozen=True):
         return self.completed and self.status == 0
 
 
+class Identity(Struct, frozen=True, omit_defaults=True):
+    """Enough to find a GPU in the chassis and name it in a ticket."""
+
+    address: str
+    index: int | None = None
+    uuid: str | None = None
+    serial: str | None = None
+
+    def describe(self, what: str) -> str:
+        """A finding's detail. The long part comes last, since a drain reason is cut short."""
+        known = [
+            f"{label}{value}"
+            for label, value in (("index ", self.index), ("", self.uuid), ("serial ", self.serial))
+            if value is not None
+        ]
+        return f"GPU {self.address} {what}" + (f" ({', '.join(known)})" if known else "")
+
+
 class Gpu(Struct, omit_defaults=True):
     address: str
     uptime: float  # taken before any query of this GPU, so no reading is older
@@ -99,6 +117,10 @@ class Gpu(Struct, omit_defaults=True):
     @property
     def opened(self) -> bool:
         return not self.failures.keys() & {"init", "handle"}
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.address, self.index, self.uuid, self.serial)
 
 
 Gpus = dict[str, Outcome[Gpu]]

@@ -1,0 +1,19 @@
+"""GPUs are present, answer, need no recovery, run at speed and are free of finished jobs."""
+
+from checks import Check
+from checks.gpu.judge import Memory, judge
+from checks.gpu.probe import Settings, probe
+from checks.gpu.reasons import CODE
+from checks.readers.nvml import read_gpus
+
+CHECK = Check(
+    description="GPUs: all present and answering, with no recovery action, slowdown or leftover process.",
+    settings=Settings,
+    codes=(CODE,),
+    probe=probe,
+    judge=judge,
+    memory=Memory,
+    autodetect=True,
+    part="gpu",
+    readers=(read_gpus,),
+)

@@ -1,0 +1,116 @@
+"""The condition of GPUs that answer: recovery, clocks, temperature and PCIe."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from checks import Case, Finding, Reason, Sample
+from checks.gpu import reasons
+from checks.gpu.probe import Settings
+from checks.readers.nvml import Gpu
+from checks.readers.nvml.judging import Timers, blame, gauges
+
+# What each recovery action asks for, and whether a reset or reboot is the way to give it.
+_RECOVERIES = {
+    1: ("a reset", "reset"),
+    2: ("a reboot of the node", "reset"),
+    3: ("its peer-to-peer traffic drained", "none"),
+    4: ("a reset once its work has drained", "reset"),
+    5: ("its IMEX domain recovered", "none"),
+    6: ("a reset of its PCIe bus", "reset"),
+    7: ("a reboot of the system", "reset"),
+}
+_HARDWARE_CAUSES = {0x40: "hardware_thermal", 0x80: "power_brake", 0x8: "hardware_slowdown"}
+_SOFTWARE_THERMAL = 0x20
+_CAUSES = {**_HARDWARE_CAUSES, _SOFTWARE_THERMAL: "software_thermal", 0x4: "power_cap"}
+_LOWEST_LIMIT = 50  # newer GPUs keep their limits as small margins, which are no temperatures
+
+
+def faults(case: Case[Settings, Any, Any], gpus: list[Gpu], timers: Timers) -> Iterator[Finding]:
+    settings = case.settings
+    strains = {
+        f"{reason.name} {gpu.address}": (reason, gpu, what)
+        for gpu in gpus
+        for reason, what in _strains(gpu, settings)
+    }
+    findings = []
+    for name, seconds in timers.advance(case, dict.fromkeys(strains, 0)).items():
+        if seconds >= settings.lasting_seconds:
+            reason, gpu, what = strains[name]
+            findings.append(blame(reason, gpu, f"{what} for {seconds:.0f} s"))
+    reported = {finding.subject for finding in findings if finding.reason != reasons.SLOWDOWN.name}
+    for gpu in gpus:
+        if action := gpu.recovery_action:
+            need, repair = _RECOVERIES.get(action, (f"recovery action {action}", "reset"))
+            yield blame(reasons.RECOVERY_ACTION, gpu, f"needs {need}", repair=repair)
+        # Beside Grace, data goes over C2C and the PCIe link can be narrow by design.
+        if (width := settings.expected_pcie_width) and not gpu.c2c and (gpu.pcie_width or width) < width:
+            yield blame(reasons.PCIE_WIDTH, gpu, f"has a PCIe link of x{gpu.pcie_width}, not x{width}")
+        if gpu.address not in reported and (heat := _heat(gpu, settings)):
+            yield blame(reasons.HOT, gpu, heat)
+    yield from findings
+
+
+def _strains(gpu: Gpu, settings: Settings) -> Iterator[tuple[Reason, str]]:
+    """What counts only if it lasts: the slowdown bit also shows during an ordinary change of clocks."""
+    events = gpu.clock_events or 0
+    if causes := [cause.replace("_", " ") for bit, cause in _HARDWARE_CAUSES.items() if events & bit]:
+        yield reasons.SLOWDOWN, f"has been held back by {', '.join(causes)}"
+    if limit := _overheated(gpu, settings):
+        yield reasons.OVERHEATED, f"is at {gpu.temperature} C, and has been at {limit} C or more"
+    elif events & _SOFTWARE_THERMAL:
+        yield reasons.HOT, "has been slowed by the driver for its temperature"
+
+
+def _overheated(gpu: Gpu, settings: Settings) -> int | None:
+    """The failing temperature, if the GPU has reached it."""
+    if (most := settings.max_temperature_celsius) is not None:
+        return most + 1 if (gpu.temperature or 0) > most else None
+    return gpu.slowdown_temperature if _reached(gpu.temperature, gpu.slowdown_temperature) else None
+
+
+def _heat(gpu: Gpu, settings: Settings) -> str:
+    if _overheated(gpu, settings) or _reached(gpu.temperature, gpu.max_temperature):
+        return f"is at {gpu.temperature} C"
+    if _reached(gpu.memory_temperature, gpu.max_memory_temperature):
+        return f"has its memory at {gpu.memory_temperature} C"
+    return ""
+
+
+def _reached(temperature: int | None, limit: int | None) -> bool:
+    return temperature is not None and limit is not None and _LOWEST_LIMIT <= limit <= temperature
+
+
+def lacking(gpus: list[Gpu], settings: Settings) -> dict[str, int]:
+    width = bool(settings.expected_pcie_width)
+    return {
+        "recovery action": sum(gpu.recovery_action is None for gpu in gpus),
+        "slowdown": sum(gpu.clock_events is None for gpu in gpus),
+        "temperature": sum(gpu.temperature is None for gpu in gpus),
+        "processes": sum(gpu.pids is None for gpu in gpus),
+        "PCIe width": sum(width and bool(gpu.c2c or not gpu.pcie_width) for gpu in gpus),
+    }
+
+
+def samples(gpu: Gpu) -> Iterator[Sample]:
+    labels = {
+        "index": gpu.index,
+        "uuid": gpu.uuid,
+        "serial": gpu.serial,
+        "model": gpu.name,
+        "driver_version": gpu.driver_version,
+    }
+    yield reasons.INFO(1, gpu=gpu.address, **{k: "" if v is None else str(v) for k, v in labels.items()})
+    readings = [
+        (reasons.TEMPERATURE, gpu.temperature),
+        (reasons.MEMORY_TEMPERATURE, gpu.memory_temperature or None),  # 0 where there is no sensor
+        (reasons.RECOVERY, gpu.recovery_action),
+        (reasons.MIG, gpu.mig),
+        (reasons.PROCESSES, None if gpu.pids is None else len(gpu.pids)),
+        (reasons.PCIE_LANES, gpu.pcie_width),
+        (reasons.PCIE_GENERATION, gpu.pcie_generation),
+        (reasons.PCIE_REPLAYS, gpu.pcie_replays),
+    ]
+    yield from gauges(gpu, readings)
+    if gpu.clock_events is not None:
+        for bit, cause in _CAUSES.items():
+            yield reasons.CLOCKS_HELD(bool(gpu.clock_events & bit), gpu=gpu.address, cause=cause)

@@ -1,0 +1,50 @@
+"""The shared NVML reading, and the job behind each process that holds a GPU."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from checks import Context, Count, Outcome, Seconds, Step
+from checks.readers.jobs import job_of
+from checks.readers.nvml import Gpus, observe_gpus
+from checks.readers.nvml.judging import GpuSettings, readable
+
+
+class Settings(GpuSettings, frozen=True):
+    expected_count: Count | None = None
+    expected_pcie_width: Literal[1, 2, 4, 8, 16] | None = None
+    max_temperature_celsius: Annotated[int, Meta(ge=1, le=150)] | None = None
+    hung_seconds: Seconds = 60
+    lasting_seconds: Seconds = 120
+    leftover_grace_seconds: Annotated[float, Meta(ge=0, le=86400)] = 60
+
+
+class Observation(Struct):
+    gpus: Gpus
+    jobs: Outcome[dict[int, str]] | None = None  # by pid; looked up only once some job has finished
+    finished: dict[str, float] = {}  # of those jobs, the uptime at which each ended
+
+
+class Processes(Struct):
+    pids: list[int]
+    procfs: str
+
+
+async def probe(ctx: Context, settings: Settings) -> Observation:
+    gpus = await observe_gpus(ctx)
+    pids = sorted({pid for gpu in readable(gpus) for pid in gpu.pids or ()})
+    if not (pids and ctx.finished_jobs()):
+        return Observation(gpus)
+    # Apart from NVML's child, or a process stuck on its own memory would make a GPU look hung.
+    jobs = await ctx.call(find_jobs, Processes(pids, ctx.paths.procfs), lease="gpu-jobs")
+    finished = ctx.finished_jobs()
+    return Observation(gpus, jobs, {j: finished[j] for j in (jobs.value or {}).values() if j in finished})
+
+
+def find_jobs(step: Step, processes: Processes) -> dict[int, str]:
+    jobs: dict[int, str] = {}
+    for pid in processes.pids:
+        step(f"find the job of pid {pid}", jobs)
+        if job := job_of(pid, processes.procfs):
+            jobs[pid] = job
+    return jobs

@@ -1,0 +1,83 @@
+"""The reasons and metrics of the gpu check."""
+
+from checks import Code, Metric
+from checks.readers.nvml.offenders import declare_offender
+
+CODE = Code("GPU_UNHEALTHY")
+MISSING = CODE.reason(
+    "MISSING",
+    "The PCI bus shows fewer GPUs than are expected, or than this node had before.",
+    action="Power-cycle the node, then reseat or replace the GPU. "
+    "If it was removed on purpose, run healthctl clear gpu or correct expected_count.",
+    repair="reset",
+)
+LOST = CODE.reason(
+    "LOST",
+    "A GPU is on the PCI bus, but the driver cannot reach it.",
+    action="Save the kernel log and power-cycle the node.",
+    repair="reset",
+)
+DRIVER_MISSING = CODE.reason(
+    "DRIVER_MISSING",
+    "The node has GPUs, but NVIDIA's driver is not loaded or its library is not installed.",
+    action="Install the driver for the running kernel and load it with modprobe nvidia.",
+)
+DRIVER_MISMATCH = CODE.reason(
+    "DRIVER_MISMATCH",
+    "The loaded kernel module and the installed library are of different versions.",
+    action="Reboot, or reload the driver's modules, to finish the upgrade.",
+    repair="reset",
+)
+RECOVERY_ACTION = CODE.reason(
+    "RECOVERY_ACTION",
+    "The driver says that the GPU needs recovery before it takes more work.",
+    action="Do what the detail names, once the node is idle.",
+    repair="reset",
+)
+HUNG = CODE.reason(
+    "HUNG",
+    "NVML has given no answer about a GPU for hung_seconds.",
+    action="Save the kernel log and reboot. If it only starts slowly, enable nvidia-persistenced.",
+    repair="reset",
+)
+SLOWDOWN = CODE.reason(
+    "SLOWDOWN",
+    "The hardware has kept a GPU's clocks down for lasting_seconds.",
+    action="Look at the node's cooling and power supplies.",
+)
+OVERHEATED = CODE.reason(
+    "OVERHEATED",
+    "A GPU has stayed at its slowdown temperature, or above max_temperature_celsius, for lasting_seconds.",
+    action="Look at the fans or coolant flow, and the heat sink.",
+)
+HOT = CODE.reason(
+    "HOT",
+    "A GPU or its memory has reached its highest operating temperature.",
+    action="Look at the node's cooling.",
+    status="warn",
+)
+PCIE_WIDTH = CODE.reason(
+    "PCIE_WIDTH",
+    "A GPU's PCIe link is narrower than expected_pcie_width.",
+    action="Power-cycle the node; if the link stays narrow, reseat the GPU.",
+    repair="reset",
+)
+LEFTOVER_PROCESS = CODE.reason(
+    "LEFTOVER_PROCESS",
+    "A process of a finished job still holds a GPU.",
+    action="Kill the process. If it will not die, reboot the node.",
+)
+REPEAT_OFFENDER = declare_offender(CODE)
+
+PRESENT = Metric("gpus_present", "GPUs on the PCI bus.")
+EXPECTED = Metric("gpus_expected", "GPUs that should be on the PCI bus.")
+INFO = Metric("gpu_info", "Always 1; the labels identify the GPU and its driver.")
+TEMPERATURE = Metric("gpu_temperature_celsius", "The temperature of the GPU's core.")
+MEMORY_TEMPERATURE = Metric("gpu_memory_temperature_celsius", "The temperature of the GPU's memory.")
+CLOCKS_HELD = Metric("gpu_clocks_held", "1 while this cause keeps the GPU's clocks down.")
+RECOVERY = Metric("gpu_recovery_action", "NVML's number for the recovery that the GPU needs; 0 is none.")
+MIG = Metric("gpu_mig_enabled", "1 if the GPU is in MIG mode.")
+PROCESSES = Metric("gpu_processes", "Compute processes that hold the GPU.")
+PCIE_LANES = Metric("gpu_pcie_lanes", "The current width of the PCIe link.")
+PCIE_GENERATION = Metric("gpu_pcie_generation", "The current generation of the PCIe link.")
+PCIE_REPLAYS = Metric("gpu_pcie_replays_total", "PCIe packets sent again.", "counter")

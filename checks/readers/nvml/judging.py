@@ -1,0 +1,95 @@
+"""What the judges of NVML's readings have in common: whom to judge, and what to say of silence."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from checks import MISCONFIGURED, NO_RESULT, BaseSettings, Case, Finding, Metric, Reason, Sample, Seconds
+from checks.readers.nvml.readings import Gpu, Gpus, Return
+
+NO_GPU = "the PCI bus shows no NVIDIA GPU"
+
+Address = Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]$")]
+
+
+class GpuSettings(BaseSettings, frozen=True):
+    ignore: tuple[Address, ...] = ()
+    repeat_window_seconds: Seconds = 30 * 86400
+
+    def ignores(self, address: str) -> bool:
+        return _place(address) in map(_place, self.ignore)
+
+    def select(self, gpus: Gpus) -> Gpus:
+        return {address: outcome for address, outcome in gpus.items() if not self.ignores(address)}
+
+
+def _place(address: str) -> str:
+    # nvidia-smi prints addresses in capitals, with a longer domain.
+    return address.lower().lstrip("0")
+
+
+class Timers(Struct):
+    """Since when, in this boot, each condition has been seen at every look."""
+
+    boot_id: str = ""
+    since: dict[str, float] = {}
+
+    def advance(self, case: Case[Any, Any, Any], conditions: Mapping[str, float]) -> dict[str, float]:
+        """How long each has lasted. `conditions` are those that hold now, with the seconds known already."""
+        before = self.since if self.boot_id == case.boot_id else {}
+        self.boot_id = case.boot_id if conditions else ""
+        self.since = {name: before.get(name, case.uptime - known) for name, known in conditions.items()}
+        return {name: case.uptime - since for name, since in self.since.items()}
+
+
+def readable(gpus: Gpus) -> list[Gpu]:
+    """Those that answered, if only in part: a fault read before a hang still stands."""
+    return [outcome.value for outcome in gpus.values() if outcome.value and outcome.value.opened]
+
+
+def blame(reason: Reason, gpu: Gpu, what: str, **changes: str) -> Finding:
+    return reason(gpu.address, gpu.identity.describe(what), **changes)
+
+
+def blind_spots(gpus: Gpus, *, vital: Sequence[str], minor: Sequence[str] = ()) -> Iterator[Finding]:
+    """What NVML should have told and did not. Only the loss of a `minor` query leaves a verdict standing."""
+    start_failures = set()
+    for address, outcome in gpus.items():
+        gpu = outcome.value
+        if outcome.end != "done" or gpu is None:
+            yield outcome.failure(address)
+        elif failure := gpu.failures.get("init"):
+            start_failures.add(failure)
+        elif failure := gpu.failures.get("handle"):
+            yield blame(_why(failure.code), gpu, f"cannot be opened: {failure.text}")
+        elif failed := [query for query in (*vital, *minor) if query in gpu.failures]:
+            failure = gpu.failures[failed[0]]
+            status = "error" if failed[0] in vital else "warn"
+            what = f"did not give its {', '.join(failed)}: {failure.text}"
+            yield blame(_why(failure.code), gpu, what, status=status)
+    for failure in start_failures:
+        yield _why(failure.code)("", f"NVML did not start: {failure.text}")
+
+
+def _why(code: int) -> Reason:
+    return MISCONFIGURED if code == Return.NO_PERMISSION else NO_RESULT
+
+
+def gauges(gpu: Gpu, readings: Iterable[tuple[Metric, float | None]], **labels: str) -> Iterator[Sample]:
+    """A reading that the GPU does not offer has no series, rather than a zero."""
+    return (metric(value, gpu=gpu.address, **labels) for metric, value in readings if value is not None)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def not_offered(gpus: Sequence[Gpu], lacking: Mapping[str, int]) -> str:
+    """The end of a summary. `lacking` counts the GPUs on which each thing went unchecked."""
+    gaps = [
+        name if number == len(gpus) else f"{name} on {counted(number, 'GPU')}"
+        for name, number in lacking.items()
+        if number
+    ]
+    return f"; not checked: {', '.join(gaps)}" if gaps else ""

@@ -1,0 +1,118 @@
+import pytest
+
+from checks import Clear
+from checks.nvlink import CHECK
+from checks.readers.nvml import Fabric, Failure
+from checks.testing import Bench
+from tests.checks.gpu_readings import at, board, found, gpu, hung, links
+
+
+def rack(mask=0x1AA, summary=1):
+    return Fabric(3, 0, "ab" * 16, 2, mask, summary)
+
+
+def test_a_gpu_with_fewer_links_than_its_peers_fails_and_names_them():
+    verdict = Bench(CHECK).judge(board({2: gpu(2, links=links(4, 5))}))
+    assert found(verdict) == [("fail", "LINK_DOWN", at(2))]
+    assert "has 16 of 18 links up; down: 4, 5 (" in verdict.findings[0].detail
+
+
+def test_bridged_cards_that_use_some_of_their_links_pass():
+    bridged = board(links=links(*range(12, 18)), fabric=None)
+    assert Bench(CHECK).judge(bridged).status == "pass"
+    assert Bench(CHECK, expected_links=12).judge(bridged).status == "pass"
+    assert len(Bench(CHECK, expected_links=18).judge(bridged).findings) == 4
+
+
+def test_another_model_is_no_peer():
+    assert Bench(CHECK).judge(board({3: gpu(3, name="NVIDIA L4", links={}, fabric=None)})).status == "pass"
+
+
+def test_links_that_all_gpus_had_before_a_reboot_are_missed_until_cleared():
+    bench, short = Bench(CHECK), board(links=links(0, 1))
+    bench.judge(board())
+    bench.reboot()
+    assert found(bench.judge(short)) == [("fail", "LINK_DOWN", at(number)) for number in range(4)]
+    assert bench.judge(short, clears=[Clear()]).status == "pass"
+    assert bench.judge(board({1: gpu(1, links=links(0, 1))}), clears=[Clear()]).status == "fail"
+
+
+def test_a_racks_dead_switch_is_shared_and_asks_for_no_reboot():
+    verdict = Bench(CHECK, expected_links=18).judge(board(links=links(0, 1), fabric=rack()))
+    assert {(f.status, f.scope, f.repair) for f in verdict.findings} == {("fail", "shared", "none")}
+
+
+def test_no_link_up_at_all_points_to_the_fabric_manager():
+    verdict = Bench(CHECK, expected_links=18).judge(board(links=links(*range(18)), fabric=None))
+    assert {(f.status, f.repair, "fabricmanager" in f.action) for f in verdict.findings} == {
+        ("fail", "none", True)
+    }
+
+
+def test_mig_switches_links_off_without_fault():
+    off = {"mig": True, "links": links(*range(18)), "fabric": None}
+    verdict = Bench(CHECK, expected_links=18).judge(board({0: gpu(0, **off)}))
+    assert verdict.status == "pass"
+    assert "links (MIG) on 1 GPU" in verdict.summary
+    bridged_to_it = gpu(1, **off | {"mig": False})
+    assert Bench(CHECK).judge(board({0: gpu(0, **off), 1: bridged_to_it}, fabric=None)).status == "pass"
+    assert Bench(CHECK, named=True).judge(board(**off)).status == "skip"
+
+
+@pytest.mark.parametrize(
+    ("fabric", "status", "reason"),
+    [
+        (Fabric(1), "fail", "FABRIC_NOT_READY"),
+        (Fabric(2), "fail", "FABRIC_NOT_READY"),
+        (Fabric(3, 999), "fail", "FABRIC_FAILED"),
+        (rack(summary=2), "fail", "FABRIC_UNHEALTHY"),
+        (rack(0x19A), "fail", "FABRIC_UNHEALTHY"),
+        (rack(0x16A), "fail", "FABRIC_UNHEALTHY"),
+        (rack(0x4AA), "fail", "FABRIC_UNHEALTHY"),
+        (rack(0xFAA), "fail", "FABRIC_UNHEALTHY"),
+        (rack(0x21AA), "fail", "FABRIC_UNHEALTHY"),
+        (rack(0x1A9), "fail", "BANDWIDTH_DEGRADED"),
+        (rack(summary=3), "fail", "BANDWIDTH_DEGRADED"),
+        (rack(0x1A6), "warn", "FABRIC_RECOVERING"),
+        (rack(0x91AA), "warn", "FABRIC_RECOVERING"),
+    ],
+)
+def test_one_gpus_fabric(fabric, status, reason):
+    verdict = Bench(CHECK).judge(board({1: gpu(1, fabric=fabric)}, fabric=rack(0x51AA)))
+    assert found(verdict) == [(status, reason, at(1))]
+
+
+def test_bandwidth_that_all_gpus_lack_is_a_shared_warning():
+    verdict = Bench(CHECK).judge(board(fabric=rack(0x1A9, 3)))
+    assert {(finding.status, finding.scope) for finding in verdict.findings} == {("warn", "shared")}
+
+
+def test_links_that_cannot_be_read_are_not_down():
+    unread = gpu(1, links=None, failures={"links": Failure(999, "Unknown Error")})
+    verdict = Bench(CHECK, expected_links=18).judge(board({0: hung(600), 1: unread}))
+    assert found(verdict) == [("error", "TIMEOUT", at(0)), ("error", "NO_RESULT", at(1))]
+
+
+def test_without_nvlink_it_skips_unless_named():
+    plain = board(links={}, fabric=None)
+    assert Bench(CHECK).judge({}).status == "skip"
+    assert Bench(CHECK).judge(plain).status == "skip"
+    assert Bench(CHECK, expected_links=0).judge(plain).status == "skip"
+    assert found(Bench(CHECK, named=True).judge(plain)) == [("fail", "NO_NVLINK", "")]
+
+
+@pytest.mark.parametrize(
+    ("each_boot", "expected"),
+    [
+        (board({1: gpu(1, links=links(7))}), [("fail", "REPEAT_OFFENDER", at(1))]),
+        (board({1: gpu(1, links=links(7), fabric=Fabric(2))}), []),
+        (board(links=links(7)), []),
+    ],
+    ids=["one link", "still training", "a switch"],
+)
+def test_only_a_gpus_own_dead_link_makes_an_offender(each_boot, expected):
+    bench = Bench(CHECK, expected_links=18)
+    for _ in range(3):
+        assert bench.judge(each_boot).status == "fail"
+        bench.reboot()
+    assert found(bench.judge(board())) == expected
