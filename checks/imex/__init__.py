@@ -1,0 +1,18 @@
+"""IMEX, the daemon through which the trays of a multi-node NVLink rack share GPU memory."""
+
+from checks import Check
+from checks.imex.judge import CODE, Memory, judge
+from checks.imex.probe import Settings, probe
+from checks.readers.nvml import read_gpus
+
+CHECK = Check(
+    description="IMEX on multi-node NVLink systems: the local daemon is ready and agrees with its peers.",
+    settings=Settings,
+    codes=(CODE,),
+    probe=probe,
+    judge=judge,
+    memory=Memory,
+    autodetect=True,
+    part="service",
+    readers=(read_gpus,),
+)

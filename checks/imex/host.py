@@ -1,0 +1,56 @@
+"""What this host can tell about IMEX when the tool cannot. It runs in a child."""
+
+import contextlib
+import os
+import socket
+
+from msgspec import Struct
+
+from checks import Step
+
+PRELOAD = ("psutil",)
+
+
+class Where(Struct):
+    config: str
+    procfs: str
+
+
+class Host(Struct):
+    command_service: bool | None = None  # None where the config does not say
+    daemon_running: bool = False
+    names: list[str] = []  # its host name and addresses
+
+
+def inspect_host(step: Step, where: Where) -> Host:
+    import psutil
+
+    step(f"read {where.config}")
+    host = Host()
+    with contextlib.suppress(OSError), open(where.config, errors="replace") as file:
+        host.command_service = command_service(file.read(1 << 20))
+    step("look for nvidia-imex")
+    pids = filter(str.isdigit, os.listdir(where.procfs))
+    host.daemon_running = any(_command(where.procfs, pid) == b"nvidia-imex" for pid in pids)
+    host.names = [socket.gethostname()] + [
+        entry.address.partition("%")[0]
+        for entries in psutil.net_if_addrs().values()
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
+    ]
+    return host
+
+
+def command_service(config: str) -> bool | None:
+    """Whether a config.cfg lets the daemon be asked."""
+    pairs = (line.partition("#")[0].partition("=") for line in config.splitlines())
+    value = {key.strip(): value.strip(" \t\"'") for key, _, value in pairs}.get("IMEX_CMD_ENABLED")
+    return value != "0" if value else None
+
+
+def _command(procfs: str, pid: str) -> bytes:
+    try:
+        with open(f"{procfs}/{pid}/comm", "rb") as file:
+            return file.read().strip()
+    except OSError:
+        return b""
