@@ -23,6 +23,7 @@ from agent.monitor import Monitor
 from agent.operators import Operators
 from agent.reasons import CONFIG_REJECTED, NOT_LISTENING, RESTART_NEEDED
 from agent.scheduler import Scheduler
+from agent.slurm.follower import Follower
 from agent.state.store import Store
 from agent.systemd import Systemd
 from agent.tasks import Tasks
@@ -45,6 +46,10 @@ class Daemon:
         self._operators = Operators(self._gates)
         self._scheduler = Scheduler(self._monitor, self._tasks)
         self._routes = Routes(self._gates, self._operators, self._scheduler, self._tasks)
+        self._slurm = Follower(self._gates)
+        self._routes.acting["/v1/slurm/sync"] = lambda request: self._routes.stream(
+            request, self._slurm.sync(), set()
+        )
         self._tcp = listeners.TcpServer(self._routes)
         self._reloading = asyncio.Lock()
         self._pause_timer: asyncio.TimerHandle | None = None
@@ -67,6 +72,7 @@ class Daemon:
         if config.agent.listen or False in inherited:
             self._tasks.start(self._serve_tcp(inherited.get(False)))
         self._adopt(config, rejection)
+        self._tasks.start(self._slurm.follow())
         for finding in monitor.store.findings():
             log.warning("%s", finding)
         if self._systemd.watchdog_seconds:

@@ -4,7 +4,7 @@ import asyncio
 import collections
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
@@ -42,6 +42,7 @@ class Gates:
     def __init__(self, monitor: Monitor) -> None:
         self.monitor = monitor
         self.requests: collections.Counter[tuple[str, str]] = collections.Counter()
+        self.on_job_denied: Callable[[], None] = lambda: None
         self._last_told: dict[str, str] = {}
 
     async def ask(self, name: str, *, act: bool = False, job: str | None = None) -> Answer:
@@ -51,8 +52,11 @@ class Gates:
         answer = await self.consult(name, act=act, job=job)
         if job and not answer.decision.admits:
             self.monitor.jobs.withdraw(job)
+            self.on_job_denied()
         self.requests[name, answer.verdict] += 1
         self._tell(answer, act, job)
+        if not answer.decision.admits:
+            await self.monitor.store.settle()
         return answer
 
     async def consult(self, name: str, *, act: bool = False, job: str | None = None) -> Answer:
@@ -65,6 +69,7 @@ class Gates:
         due = [slot.spec.name for slot in slots if self._is_due(slot, gate, now)]
         leases = monitor.services.leases
         stuck = await load.make_way(leases, job, gate.budget_seconds) if act else load.left_behind(leases)
+        run.urgent = not gate.afresh and any(slot.record and slot.covers < slot.needs for slot in slots)
         ran: dict[str, Record | None] = dict.fromkeys(due)
         ran |= await monitor.run(due, run)
         # After the passive checks: loading a GPU that is known to be bad teaches nothing.

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections.abc import Callable
 
 from agent.config.schema import SlurmTable
 from agent.context import ProbeContext, Services
@@ -21,6 +22,7 @@ class Jobs:
 
     def __init__(self, services: Services) -> None:
         self._services = services
+        self.on_finish: Callable[[], None] = lambda: None
         self._announced: dict[str, float] = {}
         stored = services.store.get(_KEY, tuple[str, dict[str, float]])
         if stored and stored[0] == services.clock.boot_id:
@@ -38,6 +40,7 @@ class Jobs:
         self.withdraw(job)
         _remember(self._services.finished_jobs, job)
         self._save()
+        self.on_finish()
 
     async def in_the_way(self, context: ProbeContext, slurm: SlurmTable) -> str:
         """Why the node is not idle; empty if no job is here but the one that asked."""

@@ -38,7 +38,9 @@ def run(
         store = Store(None if state == "none" else config.paths.state_dir, writable=state == "write")
         monitor = Monitor(config, store, launcher, live=False, gating=gating)
         try:
-            return await work(monitor)
+            result = await work(monitor)
+            await store.flush()
+            return result
         finally:
             monitor.close()
 

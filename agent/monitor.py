@@ -180,7 +180,7 @@ class Monitor:
         self, spec: Spec, run: Run, clears: Callable[[], Sequence[Clear]]
     ) -> tuple[Record, Any]:
         def frame(observation: Any) -> Case[Any, Any, Any]:
-            now, memory = self.clock.now(), self.store.get(f"memory/{spec.key}", object)
+            now, memory = self.clock.now(), self.store.get(f"memory/{spec.key}")
             return Case(
                 spec.settings,
                 observation,
@@ -246,7 +246,7 @@ class Monitor:
         job = f" job={run.job}" if run.job else ""
         level = _LOG_LEVELS.get(result.status, logging.INFO)
         log.log(level, "%s %s: %s run=%s%s", spec.name, result.status, result.headline, run.id, job)
-        if self.store.get(f"status/{spec.key}", object) != result.signature:  # a restart is no change
+        if self.store.get(f"status/{spec.key}") != result.signature:  # a restart is no change
             self.store.put(f"status/{spec.key}", result.signature)
             self.store.log(
                 "status",

@@ -13,7 +13,7 @@ from agent.context import Run
 from agent.errors import UsageError
 from agent.gates import Gates
 from agent.monitor import Slot
-from agent.state.overrides import Term
+from agent.state.overrides import NODE_RECORD, Term
 from agent.text import printable
 from checks import Clear
 
@@ -46,8 +46,8 @@ class Operators:
         monitor = self._monitor
         if action.check == NODE and NODE not in monitor.slots:
             monitor.overrides.repeat_offender = ""
-            monitor.store.put("slurm/drains", None)
-            return await self._done("clear", action, "the node's count of drains is cleared")
+            monitor.store.put(NODE_RECORD, None)
+            return await self._done("clear", action, "the node's record of drains and reboots is cleared")
         slot = self._slot(action.check)
         what = f"{action.check} {action.subject}" if action.subject else action.check
         if slot.spec.check.active:

@@ -69,6 +69,7 @@ async def check(
     found: dict[str, Result] = {}
     for batch, batch_budget in batches:
         found |= await _run_batch(monitor, batch, Run(batch_budget, job, id=run.id), named)
+    await monitor.store.settle()
     warnings = [] if named else [f for f in agent_findings(monitor) if f.status == "warn"]
     return results.report([*(found[spec.name] for spec in specs), *_about_agent(monitor, warnings)], run.id)
 

@@ -117,7 +117,7 @@ class Scheduler:
         now = monitor.clock.now()
         if slot.flights or now.uptime < self._not_before.get(spec.name, 0):
             return False
-        if monitor.store.get(f"checkpoint/{spec.key}", object) is not None:
+        if monitor.store.get(f"checkpoint/{spec.key}") is not None:
             return True
         after = spec.check.active.at_boot_after
         for other in monitor.slots.values():

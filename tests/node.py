@@ -100,12 +100,15 @@ class Node:
         assert done.stdout, done.stderr
         return json.loads(done.stdout)["checks"][0]
 
-    def serve(self, settled=True):
-        """Start the agent, and wait until it listens and, if `settled`, has its first results."""
+    def start(self):
         with self.log_file.open("w") as log:
             self.agent = subprocess.Popen(
                 [HEALTHCTL, "serve"], env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
+
+    def serve(self, settled=True):
+        """Start the agent, and wait until it listens and, if `settled`, has its first results."""
+        self.start()
 
         def listening():
             assert self.agent.poll() is None, self.log()

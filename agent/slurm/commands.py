@@ -35,7 +35,17 @@ def parse_node(text: str) -> NodeState:
     flags = frozenset(flag.rstrip("*~#!%$@^-") for flag in state[1].upper().split("+"))
     if not (reason := _REASON.search(text)):
         return NodeState(flags)
-    return NodeState(flags, reason[1], float(reason[2]) if (reason[2] or "").isdecimal() else None)
+    return NodeState(flags, reason[1], _seconds(reason[2]))
+
+
+def parse_fleet(text: str) -> dict[str, NodeState]:
+    """A node has a line for each partition, and a reason can run over several."""
+    rows = [line.split("|", 2) for line in text.split("\n") if line.count("|") >= 2]
+    return {name: NodeState(frozenset(), reason, _seconds(at)) for name, at, reason in rows}
+
+
+def _seconds(text: str | None) -> float | None:
+    return float(text) if text and text.isdecimal() else None
 
 
 async def read_node(brood: Brood, slurm: SlurmTable) -> NodeState:
@@ -51,10 +61,11 @@ async def request_reboot(brood: Brood, slurm: SlurmTable) -> None:
     await _run(brood, slurm, "scontrol", "reboot", node_name(slurm))
 
 
-async def fleet_reasons(brood: Brood, slurm: SlurmTable) -> dict[str, str]:
-    """Every node of the cluster, with its reason."""
-    listing = await _run(brood, slurm, "sinfo", "--all", "--noheader", "--Node", "--format=%N|%E")
-    return dict(line.split("|", 1) for line in listing.splitlines() if "|" in line)
+async def fleet(brood: Brood, slurm: SlurmTable) -> dict[str, NodeState]:
+    """Every node of the cluster, with its reason but not its flags."""
+    return parse_fleet(
+        await _run(brood, slurm, "sinfo", "--all", "--noheader", "--Node", "--format=%N|%H|%E")
+    )
 
 
 async def jobs_here(brood: Brood, slurm: SlurmTable) -> set[str]:

@@ -8,6 +8,7 @@ from agent.state.store import Store
 from checks import Finding
 
 _KEY = "overrides"
+NODE_RECORD = "slurm/record"  # the drains and reboots that `repeat_offender` rests on
 
 
 class Term(Struct, frozen=True):

@@ -7,7 +7,7 @@ import fcntl
 import os
 import sqlite3
 import time
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import msgspec
 
@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _RETRY_SECONDS = 5.0
 _PATIENCE_SECONDS = 5.0
+_SETTLE_SECONDS = 0.05
 _UNSAVED_EVENTS = 2000
 
 
@@ -35,6 +36,7 @@ class Store:
         self.unreadable = ""  # why the stored state is unknown, which is not the same as empty
         self._facts: dict[str, bytes] = {}
         self._dirty: set[str] = set()
+        self._writing: set[str] = set()
         self._events: collections.deque[Event] = collections.deque(maxlen=_UNSAVED_EVENTS)
         self._connection: sqlite3.Connection | None = None
         self._unsaved = ""
@@ -46,12 +48,15 @@ class Store:
         if folder:
             self._open(folder)
 
-    def get(self, key: str, kind: type[T] | Any = Any) -> T | None:
+    @overload
+    def get(self, key: str, kind: type[T]) -> T | None: ...
+    @overload
+    def get(self, key: str) -> Any: ...
+    def get(self, key: str, kind: Any = Any) -> Any:
         try:
-            value: T = msgspec.json.decode(self._facts[key], type=kind)
+            return msgspec.json.decode(self._facts[key], type=kind)
         except (KeyError, msgspec.DecodeError, UnicodeDecodeError):
             return None
-        return value
 
     def put(self, key: str, value: object) -> None:
         """None removes the key."""
@@ -69,12 +74,19 @@ class Store:
         self._events.append(Event(time.time(), kind, name, text=printable(text)[:500], **fields))
         self._write_soon()
 
-    async def flush(self) -> bool:
+    async def flush(self, patience: float = _PATIENCE_SECONDS) -> bool:
         """Whether all changes so far are on disk."""
         if not self.writable:
             return False
-        done, _ = await asyncio.wait([asyncio.create_task(self._write())], timeout=_PATIENCE_SECONDS)
+        done, _ = await asyncio.wait([asyncio.create_task(self._write())], timeout=patience)
         return bool(done) and not self._unsaved
+
+    async def settle(self) -> None:
+        """Before a fault is told, give what was remembered of it a moment to reach the disk."""
+        if not self._unsaved and any(
+            key.startswith(("memory/", "verdict/")) for key in self._dirty | self._writing
+        ):
+            await self.flush(_SETTLE_SECONDS)
 
     async def history(self, query: Query) -> list[Event]:
         async with self._turn:
@@ -98,13 +110,15 @@ class Store:
             descriptor = os.open(folder, os.O_RDONLY)  # kept for as long as we live
         except OSError:
             return  # opening the file says why
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            raise UsageError(f"another healthctl agent is using {folder}") from None
-        except OSError:
-            os.close(descriptor)  # a file system without locks
+        for _ in range(30):  # a command that found no agent may be writing
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            except BlockingIOError:
+                time.sleep(0.1)
+            except OSError:
+                return  # a file system without locks
+        raise UsageError(f"another healthctl agent is using {folder}")
 
     def _open(self, folder: str) -> None:
         try:
@@ -146,9 +160,10 @@ class Store:
             if not (self._dirty or self._events):
                 return
             facts, events = {key: self._facts.get(key) for key in self._dirty}, list(self._events)
-            self._dirty.clear()
+            self._writing, self._dirty = self._dirty, set()
             self._events.clear()
             await in_thread(self._save, facts, events)
+            self._writing = set()
             if self._unsaved:
                 self._dirty.update(facts)
                 self._events = collections.deque([*events, *self._events], maxlen=_UNSAVED_EVENTS)
