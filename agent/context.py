@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, field
 
+from agent.children import scope
 from agent.children.brood import Brood
 from agent.children.launcher import Launcher
 from agent.children.leases import Leases
@@ -66,12 +67,18 @@ class ProbeContext(Brood):
     """Implements `checks.Context`."""
 
     def __init__(self, services: Services, run: Run, spec: Spec, deadline: float) -> None:
-        super().__init__(services.launcher, services.leases, spec.name, run.job, deadline)
+        launcher = Launcher(in_scope=True) if spec.check.active and scope.needed() else services.launcher
+        super().__init__(launcher, services.leases, spec.name, run.job, deadline)
         self.services, self.run, self.spec = services, run, spec
         self.named = spec.named
         self.paths = services.paths
         self.urgent = run.urgent
         self._evidence_name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{run.id}"
+
+    def close(self) -> None:
+        super().close()
+        if self._launcher.in_scope:
+            self._launcher.close()
 
     async def shared(self, reader: Reader[T]) -> T:
         if reader not in self.run.readings:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from agent.children import server
+from agent.children import scope, server
 from agent.children.protocol import CHANNEL, Reply, Request
 
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from agent.children.server import serve; serve()"
@@ -21,7 +21,10 @@ _decode = msgspec.json.Decoder(Reply).decode
 
 
 class Launcher:
-    def __init__(self) -> None:
+    """With `in_scope`, the server and its children run outside the limits of the agent's unit."""
+
+    def __init__(self, *, in_scope: bool = False) -> None:
+        self.in_scope = in_scope
         self._control: socket.socket | None = None
         self._pid = 0
         self._listening = False
@@ -58,7 +61,7 @@ class Launcher:
                 self.close()
         if self._control is None:
             self._reap()
-            self._control, self._pid = _spawn_server()
+            self._control, self._pid = _spawn_server(self.in_scope)
         if not self._listening:
             self._control.setblocking(False)
             asyncio.get_running_loop().add_reader(self._control, self._on_readable)
@@ -110,9 +113,10 @@ class Launcher:
         self._unreaped.append(self._pid)
         self._control, self._listening, self._unanswered_since = None, False, None
         listeners, self._listeners = self._listeners, {}
+        error = "the probe launcher died" + (", or systemd-run gave it no scope" if self.in_scope else "")
         for request_id, listener in listeners.items():
-            listener(Reply(request_id, error="the probe launcher died"))
-        asyncio.get_running_loop().call_later(1, self._reap)
+            listener(Reply(request_id, error=error))
+        asyncio.get_running_loop().call_later(1, self._reap_in_time)
 
     async def shut_down(self) -> None:
         """Close, and reap the server, for a launcher whose event loop is about to end."""
@@ -126,21 +130,28 @@ class Launcher:
     def _reap(self) -> None:
         self._unreaped = [pid for pid in self._unreaped if os.waitpid(pid, os.WNOHANG)[0] == 0]
 
+    def _reap_in_time(self) -> None:
+        self._reap()
+        if self._unreaped:
+            asyncio.get_running_loop().call_later(5, self._reap_in_time)
 
-def _spawn_server() -> tuple[socket.socket, int]:
+
+def _spawn_server(in_scope: bool) -> tuple[socket.socket, int]:
+    argv = [sys.executable, "-I", "-c", _BOOT, *map(os.path.abspath, sys.path)]
+    argv, env = scope.wrap(argv) if in_scope else (argv, dict(os.environ))
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with theirs:
         # No stream of ours: a stuck child that held one would block `$(healthctl ...)`, or a prolog.
         streams = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(CHANNEL)]
         try:
-            pid = os.posix_spawn(
-                sys.executable,
-                [sys.executable, "-I", "-c", _BOOT, *map(os.path.abspath, sys.path)],
-                os.environ,
+            pid = os.posix_spawnp(
+                argv[0],
+                argv,
+                env,
                 file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), CHANNEL), *streams],
                 setsid=True,
             )
-        except OSError:
+        except OSError as error:
             ours.close()
-            raise
+            raise OSError(error.errno, f"{argv[0]}: {error.strerror}") from None
     return ours, pid
