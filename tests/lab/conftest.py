@@ -1,4 +1,6 @@
 import contextlib
+import itertools
+import json
 import os
 import tempfile
 from pathlib import Path
@@ -10,6 +12,7 @@ from tests.lab.guest_agent import GuestAgent
 from tests.lab.hung_mount import HungMount
 from tests.lab.nfs import Nfs
 from tests.lab.slurm import Cluster
+from tests.node import eventually
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -41,6 +44,28 @@ def guest_agent(guest):
     with contextlib.closing(GuestAgent(guest)) as agent:
         yield agent
         print(guest.run(f"cat {agent.log_file}", check=False).stdout)
+
+
+@pytest.fixture(scope="module")
+def watch(guest):
+    """`watch(TYPE, **settings)` makes that the one check of an agent that serves the whole module.
+
+    It returns a function that probes and gives the result. A module uses this or `guest_agent`.
+    """
+    numbers = itertools.count()
+    with contextlib.closing(GuestAgent(guest)) as agent:
+        agent.serve()
+
+        def watch(kind, **settings):
+            name = f"{kind}{next(numbers)}"
+            keys = "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
+            agent.configure(f'[checks.{name}]\ntype = "{kind}"\n{keys}')
+            agent.reload()
+            eventually(lambda: name in agent.report())
+            return lambda: agent.fresh(name)
+
+        watch.agent = agent
+        yield watch
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import shlex
 import shutil
 import socket
@@ -58,9 +59,12 @@ class Guest:
             image.truncate(NVME_BYTES)
         self.image = (work / "image").resolve()
         self.qemu = None
+        # Nameless, so that a run that is killed leaves no gigabyte behind.
+        self._disk_file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._disk = f"/proc/{os.getpid()}/fd/{self._disk_file.fileno()}"
 
     def start(self):
-        subprocess.run(["cp", "--reflink=auto", self.image / "root.img", self.folder], check=True)
+        subprocess.run(["cp", "--reflink=auto", self.image / "root.img", self._disk], check=True)
         self._power_on(nvme={"serial": "LAB0"})
         self.run("""cd /opt/lab/lib/python3*/site-packages
             tar -xf /host/healthctl.tar
@@ -68,6 +72,7 @@ class Guest:
 
     def close(self):
         self._power_off()
+        self._disk_file.close()
         shutil.rmtree(self.folder)
 
     def _power_on(self, nvme):
@@ -76,7 +81,7 @@ class Guest:
             -display none -serial file:console -qmp unix:qmp,server=on,wait=off
             -kernel '{self.image}/vmlinuz' -initrd '{self.image}/initrd'
             -append 'console=ttyS0 quiet mitigations=off cryptomgr.notests no_timer_check'
-            -drive file=root.img,format=raw,if=virtio,cache=unsafe
+            -drive file={self._disk},format=raw,if=virtio,cache=unsafe
             -virtfs local,path=share,mount_tag=host,security_model=none
             -device virtio-serial -device virtserialport,chardev=shell,name=shell
             -chardev socket,id=shell,path=shell,server=on,wait=off

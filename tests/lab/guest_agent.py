@@ -48,6 +48,9 @@ class GuestAgent:
         eventually(answers, 90)
         return self
 
+    def reload(self):
+        assert self._signal("HUP")
+
     def stop(self, how="TERM"):
         """Signal the agent, if it runs, and wait for its end. `stop("KILL")` is `kill -9`."""
         if self._signal(how):
@@ -77,3 +80,8 @@ class GuestAgent:
     def report(self):
         """The agent's latest results, by check."""
         return {check["name"]: check for check in json.loads(self.request("/v1/report")[1])["checks"]}
+
+    def fresh(self, name):
+        """One check's JSON from a new probe, without the seconds that starting `healthctl` takes here."""
+        self.gate("validate")
+        return self.report()[name]

@@ -41,7 +41,7 @@ class Nfs:
 
     @contextlib.contextmanager
     def unreachable(self, address, how="drop"):
-        """Cut a mount off from its server: `drop`, or `reject with tcp reset`."""
+        """Cut a mount off from its server. `how` ends an nftables rule, as in `reject with tcp reset`."""
         self.guest.run(f"""nft 'add table inet cut
             add chain inet cut in {{ type filter hook input priority 0; }}
             add rule inet cut in ip daddr {address} tcp dport 2049 {how}'""")

@@ -79,9 +79,9 @@ class SlurmNode(Node):
         body = f"exec {shlex.quote(str(program))}" if isinstance(program, Path) else program
         write_script(self.root / key, f". {self.root}/env.sh\n{body}")
 
-    def serve(self):
+    def serve(self, settled=True):
         with self.host.entered():
-            return super().serve()
+            return super().serve(settled)
 
     def healthctl(self, *arguments, **options):
         with self.host.entered():
