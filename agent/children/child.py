@@ -123,7 +123,7 @@ class RunningChild(Generic[T]):
     async def stop(self) -> Outcome[T]:
         if self.running and self._diagnosis is None:
             await self.diagnose()
-        if self.running:
+        if self.running and self.pid:
             self._verdict = self._verdict or ("timeout", "")
         for number in (signal.SIGTERM, signal.SIGKILL):
             if self.running and self.pid:

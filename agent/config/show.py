@@ -15,6 +15,8 @@ def effective(config: Config) -> dict[str, Any]:
     checks |= {name: table for name, table in written.items() if name not in checks}
     tables = {"agent": config.agent, "paths": config.paths, "slurm": config.slurm}
     shown: dict[str, Any] = plain(tables | {"checks": checks, "gates": config.gates})
+    agent = config.agent
+    shown["agent"]["per_check_timeout_seconds"] = min(agent.per_check_timeout_seconds, agent.budget_seconds)
     return shown
 
 

@@ -1,0 +1,137 @@
+import json
+import signal
+
+import pytest
+
+from tests.node import eventually, markers
+from tests.plugins import Puppet
+from tests.share import Share
+
+
+def test_grace_runs_from_the_first_error_across_restarts_and_local_gates(node):
+    puppet = Puppet(node, "p")
+    node.configure(puppet.table + "[gates.brief]\nerror_grace_seconds = 0.5")
+    node.serve()
+    puppet.do("raise")
+    assert node.check("p")["status"] == "error"
+    assert node.gate() == "ADMIT"
+    assert node.metric("gate_waived", gate="prolog", waiver="grace") == 1
+    eventually(lambda: node.gate("brief").startswith("DENY CHECK_ERROR[CRASHED]"))
+
+    node.stop(signal.SIGKILL)
+    assert node.healthctl("gate", "brief", "--local").returncode == 2
+    node.serve()
+    assert (node.gate(), node.gate("brief")[:4]) == ("ADMIT", "DENY")
+
+    node.reboot()
+    node.serve()
+    assert node.gate().startswith("DENY"), "a node that was never verified in this boot takes no job"
+
+
+def test_grace_ends_for_a_node_that_only_local_gates_have_looked_at(node):
+    puppet = Puppet(node, "p")
+    node.configure(puppet.table + "[gates.prolog]\nshared_grace_seconds = 0.3")
+    assert node.healthctl("gate", "prolog", "--local").stdout == "ADMIT\n"
+    puppet.do("outage")
+    first = node.healthctl("gate", "prolog", "--local")
+    assert (first.stdout, first.stderr) == ("ADMIT\n", "waived (grace): PUPPET[OUTAGE]: as told\n")
+    assert node.healthctl("gate", "prolog", "--local").returncode == 2
+    assert not node.state_dir.exists()
+
+
+@pytest.mark.parametrize(
+    ("more", "agent", "status", "exit_code"),
+    [
+        ("enforce = false", "", "fail", 2),
+        ("", "enforce = false", "fail", 2),
+        ('severity = { NOT_MOUNTED = "warn" }', "", "warn", 1),
+    ],
+)
+def test_only_severity_changes_a_status_while_all_three_open_the_gate(node, more, agent, status, exit_code):
+    share = Share(node, more)
+    share.unmount()
+    node.configure(share.table, agent=f"autodetect = false\n{agent}")
+    answer = json.loads(node.healthctl("gate", "prolog", "--local", "--json").stdout)
+    assert (answer["verdict"], answer["reason"], answer["status"]) == ("admit", None, status)
+    assert [o["waived"] for o in answer["objections"]] == ["observe_only"] * (status == "fail")
+    assert node.healthctl("check").returncode == exit_code
+
+
+def test_a_gate_answers_within_its_own_budget_and_sees_only_its_own_checks(node):
+    slow, share = Puppet(node, "slow"), Share(node)
+    slow.do("wait")
+    gates = '[gates.quick]\nbudget_seconds = 0.3\n[gates.storage]\nchecks = ["vast"]'
+    node.configure(
+        slow.table + share.table + gates,
+        agent="autodetect = false\nbudget_seconds = 100\nper_check_timeout_seconds = 100",
+    )
+    node.serve(settled=False)
+    assert node.gate("storage") == "ADMIT"
+    assert node.gate("quick") == "DENY CHECK_ERROR[NO_RESULT]: slow has no result yet"
+
+
+def test_a_failed_active_check_denies_until_it_passes_across_reboots(node):
+    load = Puppet(node, "load", "load_puppet")
+    node.configure(load.table)
+    node.serve()
+    assert (node.gate(), node.gate("validate"), load.runs()) == ("ADMIT", "ADMIT", [])
+    load.do("fail")
+    assert node.check("load")["status"] == "fail"
+    node.reboot()
+    assert node.healthctl("gate", "prolog", "--local").stdout == "DENY PUPPET[BAD]: as told\n"
+    node.serve()
+    load.do("raise")
+    assert node.check("load")["status"] == "error"
+    assert node.gate() == "DENY PUPPET[BAD]: as told"
+    load.do("pass")
+    node.check("load")
+    load.do("raise")
+    node.check("load")
+    assert node.gate() == "ADMIT", "one that could not run does not deny"
+
+
+def test_a_required_check_must_have_passed_in_this_boot_and_only_a_post_runs_it(node):
+    load = Puppet(node, "load", "load_puppet", "required = true")
+    node.configure(load.table + '[gates.validate]\nrun = ["load"]')
+    node.serve()
+    assert node.gate("validate").startswith("DENY CHECK_ERROR[NO_RESULT]: load is required")
+    assert not load.runs()
+    assert node.healthctl("gate", "validate").stdout == "ADMIT\n"
+    assert node.gate() == "ADMIT"
+    node.reboot()
+    assert node.serve().gate().startswith("DENY")
+
+
+def test_a_load_waits_for_the_passive_checks_and_gives_way_to_a_job(node):
+    passive, load = Puppet(node, "passive"), Puppet(node, "load", "boot_puppet")
+    passive.do("fail")
+    load.do("wait")
+    node.configure(passive.table + load.table + '[gates.validate]\nrun = ["load"]')
+    node.serve()
+    assert not load.runs()
+    passive.do("pass")
+    node.check("passive")
+    (pid,) = eventually(load.runs)
+
+    assert node.gate(job=1) == "ADMIT"
+    with pytest.raises(FileNotFoundError):
+        open(f"/proc/{pid}/fd/3")  # noqa: SIM115
+    load.do("pass")
+    assert markers(node.check("load")) == ["CHECK_ERROR[BUSY]"]
+    assert node.healthctl("gate", "validate").stdout == "DENY CHECK_ERROR[BUSY]: job 1 is on this node\n"
+    assert node.report()["load"]["status"] == "skip", "BUSY is no verdict"
+
+    node.request("/v1/epilog?job=1", "POST")
+    eventually(lambda: node.report()["load"]["status"] == "pass")
+
+
+def test_the_job_that_asks_does_not_make_the_node_busy_but_its_neighbour_does(node):
+    load = Puppet(node, "load", "load_puppet")
+    node.configure(load.table + '[gates.prolog]\nrun = ["load"]')
+    node.write("proc/90/comm", "slurmstepd\n")
+    node.write("proc/90/cmdline", "slurmstepd: [5.extern]\0")
+    node.serve()
+    load.do("fail")
+    assert (node.gate(job=6), load.runs()) == ("ADMIT", [])
+    node.request("/v1/epilog?job=6", "POST")
+    assert node.gate(job=5) == "DENY PUPPET[BAD]: as told"

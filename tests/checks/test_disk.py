@@ -1,0 +1,46 @@
+import pytest
+from msgspec import structs
+
+from checks import Outcome
+from checks.disk import CHECK, GIB, Usage
+from checks.readers.mounts import Mount
+from checks.testing import Bench
+from tests.node import markers
+
+ROOT = Mount(1, 0, "8:1", "/", "ext4", "/dev/sda1", ("rw",), ("rw",))
+READ_ONLY = structs.replace(ROOT, options=("ro",), super_options=("ro",))
+
+
+def judge(bench, **changes):
+    usage = structs.replace(Usage("", ROOT, 50 * GIB, 100 * GIB, 500, 1000), **changes)
+    return [(f.status, f.reason) for f in bench.judge({"/": Outcome("done", usage)}).findings]
+
+
+@pytest.mark.parametrize(
+    ("changes", "found"),
+    [
+        ({}, []),
+        ({"free": 4 * GIB}, [("warn", "LOW_SPACE")]),
+        ({"free": GIB // 2}, [("fail", "NO_SPACE")]),
+        ({"free_inodes": 9}, [("fail", "NO_INODES")]),
+        ({"free_inodes": 0, "inodes": 0}, []),
+        ({"mount": structs.replace(ROOT, super_options=("ro",))}, [("fail", "READ_ONLY")]),
+        ({"mount": structs.replace(ROOT, super_options=("rw", "emergency_ro"))}, [("fail", "READ_ONLY")]),
+    ],
+)
+def test_the_defaults(changes, found):
+    assert judge(Bench(CHECK), **changes) == found
+
+
+def test_a_root_that_is_read_only_by_design_drains_nothing_but_a_remount_does():
+    bench = Bench(CHECK)
+    assert judge(bench, mount=READ_ONLY) == [("warn", "READ_ONLY")]
+    judge(bench)
+    assert judge(bench, mount=READ_ONLY) == [("fail", "READ_ONLY")]
+    assert judge(Bench(CHECK, paths=["/"]), mount=READ_ONLY) == [("fail", "READ_ONLY")]
+
+
+def test_real_paths_are_judged_one_by_one(node):
+    result = node.check("disk", "--set", f'paths=["{node.root}/", "/no/such"]', "--set", "min_free_gib=1e9")
+    assert markers(result) == ["DISK_UNHEALTHY[NO_SPACE]", "DISK_UNHEALTHY[MISSING]"]
+    assert [finding["subject"] for finding in result["findings"]] == [str(node.root), "/no/such"]
