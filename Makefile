@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint lab docs clean
+.PHONY: run test test-gpu lint lab docs clean
 
 run: $(VENV)/.run  ## Start the agent in the foreground
 	$(BIN)/healthctl serve
@@ -18,6 +18,9 @@ lint: $(VENV)/.lint
 
 lab: $(VENV)/.test  ## Real Slurm, NFS, systemd and Prometheus, as root in private namespaces
 	tests/lab/run $(BIN)/python
+
+test-gpu: $(VENV)/.test  ## The GPU checks on this machine's own GPUs, which must be idle; as root
+	$(BIN)/pytest -rA -o timeout=900 tests/hardware
 
 docs: $(VENV)/.run  ## Write the page that comes from the checks' own tables
 	$(BIN)/healthctl explain --markdown >docs/reasons.md

@@ -1,0 +1,26 @@
+"""A short, verified all_reduce on this node's GPUs that names the stage and the GPU where it broke."""
+
+from checks import Active, Check
+from checks.all_reduce.judge import judge
+from checks.all_reduce.probe import probe
+from checks.all_reduce.reasons import ALL_REDUCE_FAILED
+from checks.all_reduce.settings import Settings
+
+_TIMEOUT_SECONDS = 180.0
+
+
+def _timeout(settings: Settings) -> float:
+    return max(_TIMEOUT_SECONDS, settings.startup_timeout_seconds + 2 * settings.stall_timeout_seconds)
+
+
+CHECK = Check(
+    description="Runs an all_reduce on the local GPUs, verifies every element and measures its bandwidth.",
+    settings=Settings,
+    codes=(ALL_REDUCE_FAILED,),
+    probe=probe,
+    judge=judge,
+    autodetect=True,
+    part="gpu",
+    active=Active(_TIMEOUT_SECONDS, needs_idle=True, at_boot_after=("xid", "gpu", "hbm", "nvlink", "imex")),
+    timeout_for=_timeout,
+)

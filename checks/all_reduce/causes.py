@@ -1,0 +1,65 @@
+"""What the errors of CUDA, NCCL and PyTorch say about whose fault a failure is."""
+
+import re
+from typing import NamedTuple
+
+
+class Cause(NamedTuple):
+    unfit: bool  # whether it shows that the node cannot run jobs, rather than that the check could not run
+    action: str = ""  # in place of the reason's own
+
+
+_AGAIN = ", then run healthctl check all_reduce."
+
+OUT_OF_MEMORY = Cause(
+    False, "Free some memory, lower message_mib or raise the agent's memory limits" + _AGAIN
+)
+BUDGET = Cause(False, "The budget ran out, and the ranks may only be slow. Give the check longer.")
+SIGNALLED = Cause(True, "Find what stopped or killed the rank" + _AGAIN)
+NO_GPU_USED = Cause(True, "Read the ranks' logs. gloo uses no GPU, so look at the host" + _AGAIN)
+NETWORK = Cause(True, 'Check the NICs and their ports, and see if transport = "nvlink" passes' + _AGAIN)
+
+# The first match wins. An error that matches none counts against the GPU.
+_SIGNATURES = {
+    r"uncorrectable|CUDA_ERROR_(CONTAINED|HARDWARE_)": Cause(True),
+    r"SYSTEM_NOT_READY|system not yet initialized": Cause(
+        True, "Start Fabric Manager and let the GPUs register" + _AGAIN
+    ),
+    r"MNNVL .* is available but not": Cause(
+        True, "Check nvidia-imex-ctl -N and /dev/nvidia-caps-imex-channels" + _AGAIN
+    ),
+    r"out.?of.?memory|MemoryError|can(no|')t allocate memory|bad_alloc": OUT_OF_MEMORY,
+    r"driver version is insufficient|Insufficient driver|driver on your system is too old|DRIVER_MISMATCH"
+    r"|unsupported display driver|stub.library|COMPAT_NOT_SUPPORTED|forward compatibility|no kernel image"
+    r"|named symbol not found|invalid device function|unsupported toolchain|Found no NVIDIA driver"
+    r"|Driver/library version mismatch": Cause(
+        False, "Use a build of NCCL or PyTorch that suits this driver and GPU" + _AGAIN
+    ),
+    r"DEVICE_UNAVAILABLE|busy or unavailable|NOT_PERMITTED|operation not permitted|CUDA_ERROR_MPS_": Cause(
+        False, "Check the GPUs' compute mode and this user's access to them" + _AGAIN
+    ),
+    r"/dev/shm|No space left on device|Too many open files|no socket interface|can't start new thread": Cause(
+        False, "Check /dev/shm, the loopback interface and the agent's limits" + _AGAIN
+    ),
+    r"nvls\.cc|NVLink SHARP": Cause(True, "Reset all GPUs, as Fabric Manager needs after a restart" + _AGAIN),
+    r"Failed to initialize any NET plugin|network \w+ not found|gave invalid (usage|argument)|ncclInvalid"
+    r"|^(Attribute|Import|ModuleNotFound|Name|NotImplemented|Type|Value)Error": Cause(
+        False, "Check the library's version, env and, for ib_loopback, libibverbs and the ports" + _AGAIN
+    ),
+}
+_ECHO = re.compile(
+    r"remote process exited|ncclRemoteError|(closed|reset) by (remote )?peer|Connection (closed|refused)"
+    r"|Broken pipe|timed out|timeout",
+    re.IGNORECASE,
+)
+
+
+def cause_of(text: str) -> Cause | None:
+    return next((cause for sign, cause in _SIGNATURES.items() if re.search(sign, text, re.IGNORECASE)), None)
+
+
+def is_echo(text: str) -> bool:
+    """Whether this is what a healthy rank says when a peer has died or never came."""
+    cause = cause_of(text)
+    # "The launch timed out" is about this rank's own GPU.
+    return bool(_ECHO.search(text)) and not (cause and cause.unfit) and "launch" not in text.lower()

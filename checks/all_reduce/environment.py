@@ -1,0 +1,54 @@
+"""A rank's environment: the same test whether the agent, a shell or a job's prolog asks for it."""
+
+import os
+from collections.abc import Mapping
+
+from checks.all_reduce.settings import PLACEMENT, Settings
+
+_TUNING = ("NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "GLOO_", "CUDA_MPS_", "CUDA_LAUNCH_BLOCKING")
+
+_DEFAULTS = {
+    "NCCL_CONF_FILE": os.devnull,  # in place of ~/.nccl.conf
+    "NCCL_DEBUG": "WARN",
+    "NCCL_NET_PLUGIN": "none",
+    "NCCL_RAS_ENABLE": "0",  # it would listen on a fixed port, which a job's NCCL wants too
+    "OMP_NUM_THREADS": "1",
+    "PYTHONUNBUFFERED": "1",  # for C's stdout too, or NCCL's last words die with the rank
+}
+# NCCL sets up a network even on one node. A sick NIC must not fail a test of NVLink.
+_NO_NIC = {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
+_TRANSPORTS = {
+    "nvlink": {**_NO_NIC, "NCCL_MNNVL_ENABLE": "0"},
+    # NCCL drops MNNVL silently where it cannot have it. Only its INFO log says which it did.
+    "mnnvl": {**_NO_NIC, "NCCL_MNNVL_ENABLE": "1", "NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT"},
+    "ib_loopback": {
+        "NCCL_NET": "IB",  # fail rather than fall back to sockets
+        "NCCL_IB_DISABLE": "0",
+        "NCCL_NET_DISABLE_INTRA": "0",
+        "NCCL_P2P_DISABLE": "1",
+        "NCCL_SHM_DISABLE": "1",
+        "NCCL_NVLS_ENABLE": "0",
+        "NCCL_MNNVL_ENABLE": "0",
+    },
+}
+_ON_THIS_NODE = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_OOB_NET_ENABLE": "0",
+    "MASTER_ADDR": "127.0.0.1",
+    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+}
+
+
+def rank_environment(
+    inherited: Mapping[str, str], settings: Settings, rank: int, ranks: int
+) -> dict[str, str]:
+    return {
+        **{k: v for k, v in inherited.items() if not (k.startswith(_TUNING) or PLACEMENT.fullmatch(k))},
+        **_DEFAULTS,
+        **_TRANSPORTS[settings.transport],
+        **{name: str(value) for name, value in settings.env.items()},
+        **_ON_THIS_NODE,
+        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks)),
+    }

@@ -1,0 +1,97 @@
+"""A `libcuda.so.1` and a `libnccl.so.2` for a node's GPUs, so that all_reduce runs there.
+
+cuda = install_cuda(node, install_gpus(node, count=4))  # before node.serve(); set message_mib = 1
+cuda.hang(2, "ncclAllReduce")  # until heal(); also while the agent runs
+cuda.fail(2, "cuMemAlloc_v2", OUT_OF_MEMORY)
+eventually(cuda.reached)       # a rank has come to the fault
+
+A point is a function's exported name, `load`, `unload` or `kernel`. `call` picks its nth call.
+"""
+
+import os
+from pathlib import Path
+
+from checks.readers.processes import inspect
+from tests.standins.build import header, shared_library
+
+EVERY_RANK = -1
+OUT_OF_MEMORY, ECC_UNCORRECTABLE, SYSTEM_NOT_READY = 2, 214, 802
+NCCL_SYSTEM_ERROR = 2
+
+_HERE = Path(__file__).parent
+
+
+def install_cuda(node, gpus, *, nccl_header=_HERE / "nccl_subset/nccl.h"):
+    cuda_header = header("nvidia-cuda-runtime-cu12", "cuda.h")
+    folder = node.root / "cuda"
+    folder.mkdir()
+    (folder / "libcuda.so.1").symlink_to(shared_library(_HERE / "cuda.c", cuda_header, "-O1", "-pthread"))
+    (folder / "libnccl.so.2").symlink_to(
+        shared_library(_HERE / "nccl.c", nccl_header, "-O2", f"-isystem{cuda_header.parent}", "-ldl")
+    )
+    node.env["CUDA_STANDIN"] = str(folder)
+    node.env["LD_LIBRARY_PATH"] = os.pathsep.join(
+        filter(None, [str(folder), node.env.get("LD_LIBRARY_PATH")])
+    )
+    cuda = Cuda(node, folder, gpus)
+    cuda.show(gpus.addresses)
+    return cuda
+
+
+class Cuda:
+    def __init__(self, node, folder, gpus):
+        self._node = node
+        self._faults = []
+        self.folder = folder
+        self.gpus = gpus
+
+    def show(self, addresses):
+        """Set the GPUs that CUDA sees."""
+        self._node.write(self.folder / "devices", "\n".join(addresses).upper())
+
+    def fail(self, rank, point, code, text="", *, call=0):
+        """Return `code`. NCCL logs `text` as a warning, CUDA on standard error."""
+        self._add(rank, point, call, "fail", code, text)
+
+    def signal(self, rank, point, number, *, call=0):
+        self._add(rank, point, call, "signal", int(number))
+
+    def delay(self, rank, point, seconds):
+        self._add(rank, point, 0, "delay", int(seconds * 1000))
+
+    def hang(self, rank, point, how="sleep", *, call=0):
+        """`sleep`, `spin`, or `block` in state D."""
+        self._add(rank, point, call, how, 0)
+
+    def touch(self, rank, point, path):
+        """Look at `path`. On a hung mount, the rank then survives SIGKILL."""
+        self._add(rank, point, 0, "access", 0, path)
+
+    def corrupt(self, rank, how, *, call=0):
+        """spoil_input, withhold, spoil_output, shift_output, drop_output, flip_read or stale_read."""
+        self.fail(rank, how, 1, call=call)
+
+    def heal(self):
+        self._faults.clear()
+        (self.folder / "faults").unlink(missing_ok=True)
+        (self.folder / "reached").unlink(missing_ok=True)
+
+    def reached(self):
+        return (self.folder / "reached").exists()
+
+    def environments(self):
+        """The environment of each rank that has loaded CUDA so far, by pid."""
+        return {
+            int(file.name.partition("-")[2]): dict(
+                entry.partition("=")[::2] for entry in file.read_text().split("\0") if entry
+            )
+            for file in self.folder.glob("process-*")
+        }
+
+    def living(self):
+        """The pids of the ranks that still hold a GPU."""
+        return [pid for pid in self.environments() if (seen := inspect(pid)) and seen.state != "Z"]
+
+    def _add(self, *fields):
+        self._faults.append(" ".join(map(str, fields)) + "\n")
+        self._node.write(self.folder / "faults", "".join(self._faults))

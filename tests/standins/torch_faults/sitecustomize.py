@@ -1,0 +1,62 @@
+"""On PYTHONPATH, this breaks one rank of a real PyTorch: TORCH_FAULT is `RANK STAGE FAULT`.
+
+In the folder TORCH_NOTES, each rank leaves `PID.pid`, and the broken one `struck`.
+"""
+
+import atexit
+import os
+import signal
+import sys
+import time
+
+# The function that a rank calls in each stage, and which call of it.
+POINTS = {
+    "DEVICE": ("open", 1),
+    "PROCESS_GROUP": ("init_process_group", 1),
+    "TENSOR": ("allocate", 1),
+    "PRE_COLLECTIVE": ("reset", 1),
+    "COLLECTIVE": ("all_reduce", 2),
+    "VERIFICATION": ("read", 2),
+    "TEARDOWN": ("destroy_process_group", 1),
+}
+
+
+def note(name):
+    os.close(os.open(f"{os.environ['TORCH_NOTES']}/{name}", os.O_CREAT))
+
+
+def strike():
+    note("struck")
+    if fault == "late":
+        time.sleep(600)
+    os.kill(os.getpid(), {"killed": signal.SIGKILL, "stopped": signal.SIGSTOP}[fault])
+
+
+def on_call(frame, event, argument):
+    global calls
+    name, nth = POINTS[stage]
+    if frame.f_code.co_name == name and frame.f_code.co_filename.endswith(("rank.py", "distributed_c10d.py")):
+        calls += 1
+        if calls == nth and fault == "wrong":
+            frame.f_locals["self"].buffers["result"][-1] += 1
+        elif calls == nth:
+            strike()
+
+
+def on_event(event, arguments):
+    if event == "import" and arguments[0] == "torch" and stage == "IMPORT":
+        strike()
+    # Tracing would slow the import of PyTorch down, so it starts with the next stage.
+    if event == "import" and arguments[0] == "torch" and stage in POINTS:
+        rank = sys.modules["__main__"].Rank
+        enter = rank.enter
+        rank.enter = lambda self, name: (enter(self, name), sys.settrace(on_call))
+
+
+note(f"{os.getpid()}.pid")
+victim, stage, fault = os.environ.get("TORCH_FAULT", "- - -").split()
+calls = 0
+if victim == os.environ["RANK"]:
+    if stage == "CHILD_EXIT":
+        atexit.register(strike)
+    sys.addaudithook(on_event)
