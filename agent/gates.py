@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from msgspec import Struct
 
 from agent import load, policy
+from agent.burnin import lease as burn_in
 from agent.clock import Moment
 from agent.config.schema import GateTable
 from agent.context import Run
@@ -64,11 +65,16 @@ class Gates:
         monitor = self.monitor
         gate = monitor.config.gates[name]
         run = Run(gate.budget_seconds, job, at_prolog=act and not gate.afresh)
+        if act and (burning := burn_in.held_by_another(monitor.services.leases)):
+            if job and job == burning.job and not gate.afresh:
+                return Answer(name, run.id, Decision([]))
+            act = not monitor.config.agent.enforce  # a job that is turned away must not stop the load
         await monitor.services.events.take_in()
-        slots, now = self._slots(gate), monitor.clock.now()
-        due = [slot.spec.name for slot in slots if self._is_due(slot, gate, now)]
         leases = monitor.services.leases
         stuck = await load.make_way(leases, job, gate.budget_seconds) if act else load.left_behind(leases)
+        # Only now, since the load that gave way may have had checks suspended.
+        slots, now = self._slots(gate), monitor.clock.now()
+        due = [slot.spec.name for slot in slots if self._is_due(slot, gate, now)]
         run.urgent = not gate.afresh and any(slot.record and slot.covers < slot.needs for slot in slots)
         ran: dict[str, Record | None] = dict.fromkeys(due)
         ran |= await monitor.run(due, run)
@@ -125,8 +131,8 @@ class Gates:
             )
         holds = [
             h
-            for h in overrides.holds(now)
-            if not (h.reason == "PAUSED" and gate.afresh and monitor.despite_pause)
+            for h in monitor.holds(now)
+            if not (h.reason == "PAUSED" and not h.subject and gate.afresh and monitor.despite_pause)
         ]
         return policy.decide(
             gate,

@@ -1,6 +1,7 @@
 """The latest result of every check, and the probes in flight that concurrent requests share."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import time
@@ -10,9 +11,10 @@ from typing import Any
 from msgspec import Struct
 
 from agent import load, results, runner
+from agent.burnin import lease as burn_in
 from agent.children.launcher import Launcher
 from agent.children.leases import Leases
-from agent.clock import Clock
+from agent.clock import Clock, Moment
 from agent.config.schema import Config, Spec
 from agent.context import ProbeContext, Run, Services
 from agent.events import Events
@@ -112,14 +114,19 @@ class Monitor:
             slot.needs = next(self._ticks)
             self.on_void(name)
 
+    def holds(self, now: Moment) -> list[Finding]:
+        """What closes every gate, whatever the checks say."""
+        burning = burn_in.held_by_another(self.services.leases)
+        return [*self.overrides.holds(now), *([burn_in.denial(burning)] if burning else [])]
+
     def held_up(self, spec: Spec) -> str:
         """Why this check may not probe now; its result does not go stale meanwhile."""
         if self.overrides.pause and not self.despite_pause:
             return f"the node is paused {self.overrides.pause}"
-        for slot in self.slots.values():
-            if slot.flights and slot.spec.check.active and spec.type in slot.spec.check.active.suspends:
-                return f"{slot.spec.name} is running"
-        return ""
+        if burning := burn_in.held_by_another(self.services.leases):
+            return burn_in.denial(burning).detail
+        holder = self.services.leases.holder(f"suspended:{spec.type}")
+        return f"{holder.note.check} is running" if holder and not holder.stuck else ""
 
     async def run(self, names: Iterable[str], run: Run) -> dict[str, Record]:
         """Run these checks, or join their probes. One that gives nothing within the budget is left out."""
@@ -217,12 +224,15 @@ class Monitor:
         self, spec: Spec, context: ProbeContext, frame: runner.Framer
     ) -> Examination:
         suspends = spec.check.active.suspends if spec.check.active else ()
-        flights = [
-            f for slot in self.slots.values() if slot.spec.type in suspends for f in slot.flights.values()
-        ]
-        if flights:
-            await asyncio.wait(flights)
-        return await runner.examine(spec, context, frame)
+        async with contextlib.AsyncExitStack() as leases:
+            for kind in suspends:  # as leases, so that a command's own run suspends the agent's probes too
+                await leases.enter_async_context(context.lease(f"suspended:{kind}"))
+            flights = [
+                f for slot in self.slots.values() if slot.spec.type in suspends for f in slot.flights.values()
+            ]
+            if flights:
+                await asyncio.wait(flights)
+            return await runner.examine(spec, context, frame)
 
     def _land(self, slot: Slot, tick: int, record: Record, memory: Any, run: Run) -> None:
         spec, result, before = slot.spec, record.result, slot.record

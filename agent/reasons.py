@@ -74,4 +74,33 @@ REPEAT_OFFENDER = NODE.reason(
     repair="replace",
 )
 
-CODES = (CHECK_ERROR, AGENT, MAINTENANCE, NODE)
+BURNIN = Code("BURNIN")
+NO_VERDICT = BURNIN.reason(
+    "NO_VERDICT",
+    "A stage that this node needs could not run, skipped itself or was interrupted, so the node is unproven.",
+    action="Remove the cause in the detail and run the stage again, with healthctl burnin --only STAGE.",
+    status="error",
+    scope="agent",
+)
+LEFT_OUT = BURNIN.reason(
+    "LEFT_OUT",
+    "--only or --skip left out a stage that this node needs, so the burn-in is partial.",
+    action="Run the stage as well; healthctl report merges the runs.",
+    status="warn",
+    scope="agent",
+)
+NO_REPORT = BURNIN.reason(
+    "NO_REPORT",
+    "healthctl report found no readable result for a node.",
+    action="Read the node's log beside the results, and run its burn-in again.",
+    status="error",
+    scope="agent",
+)
+OUTLIER = BURNIN.reason(
+    "OUTLIER",
+    "A measurement is far from that of the other nodes in the report.",
+    action="Run the stage again. If it holds, compare the node's links, firmware and cooling with a good one's.",
+    status="warn",
+)
+
+CODES = (CHECK_ERROR, AGENT, MAINTENANCE, NODE, BURNIN)

@@ -32,7 +32,7 @@ def agent_findings(monitor: Monitor) -> list[Finding]:
         FLEET_GUARD(marker, f"too many nodes are drained for {marker}, so this one keeps taking jobs")
         for marker in sorted(monitor.overrides.guarded_markers(now))
     ]
-    return [*monitor.overrides.holds(now), *guard, *monitor.notices.values(), *monitor.store.findings()]
+    return [*monitor.holds(now), *guard, *monitor.notices.values(), *monitor.store.findings()]
 
 
 def gate(monitor: Monitor, answer: Answer) -> dict[str, Any]:

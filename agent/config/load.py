@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import structs
+
 from agent.config import files
 from agent.config.files import ConfigError
 from agent.config.schema import AgentTable, Config, GateTable, PathsTable, SlurmTable, Spec
@@ -65,6 +67,10 @@ def build(documents: list[Document], only: Sequence[str] = ()) -> Config:
 
     written = tables.table("checks", merged.get("checks", {}))
     specs = {name: build_spec(tables, agent, name, table, named=True) for name, table in written.items()}
+    settings = {name: spec.settings for name, spec in specs.items()}
+    for name, spec in specs.items():
+        if spec.check.complete:
+            specs[name] = structs.replace(spec, settings=spec.check.complete(spec.settings, settings))
     if only:
         chosen = {
             n: specs.get(n) or build_spec(tables, agent, n, {}, named=True) for n in resolve(only, written)

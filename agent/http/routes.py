@@ -48,6 +48,7 @@ class Routes:
         }
         self.acting: dict[str, Handler] = {
             "/gate/": self._gate,
+            "/v1/burnin": self._burn_in,
             "/v1/check": self._check,
             "/v1/epilog": self._epilog,
             "/v1/history": self._history,
@@ -149,6 +150,13 @@ class Routes:
         specs = await reports.choose(self._monitor, names)
         work = reports.check(self._monitor, specs, named=bool(names), budget=None, job=_job(request))
         return await self.stream(request, work, {spec.name for spec in specs})
+
+    async def _burn_in(self, request: web.BaseRequest) -> web.Response:
+        """A burn-in has begun or ended, so what was seen before it no longer counts."""
+        for name in self._monitor.slots:
+            self._monitor.void(name)
+        self._monitor.changed()
+        return json({"result": "ok"})
 
     async def _epilog(self, request: web.BaseRequest) -> web.Response:
         if job := _job(request):

@@ -90,3 +90,5 @@ class Check(Struct, Generic[S, O, M], frozen=True, kw_only=True):
     active: Active | None = None
     # For an active check whose settings say how long it may take.
     timeout_for: Callable[[S], float] | None = None
+    # For a built-in check that takes defaults from others: it gets the settings of all that the config names.
+    complete: Callable[[S, Mapping[str, Any]], S] | None = None

@@ -102,24 +102,10 @@ class _Visitor:
 
     def become_user(self) -> None:
         """With root squash, root fails where a job would not; without it, root passes where a job would fail."""
-        user = self.settings.probe_user
         self.seen.user = "root" if os.geteuid() == 0 else f"uid {os.geteuid()}"
-        if user is None:
-            return
-        self.step("user lookup")
-        try:
-            entry = pwd.getpwuid(int(user)) if str(user).isdecimal() else pwd.getpwnam(str(user))
-            if entry.pw_uid != os.geteuid():
-                os.initgroups(entry.pw_name, entry.pw_gid)
-                os.setgid(entry.pw_gid)
-                os.setuid(entry.pw_uid)
-        except (KeyError, OverflowError):
-            raise ProbeError(
-                MISCONFIGURED(self.seen.point, f"probe_user {user} is not a known user")
-            ) from None
-        except OSError:
-            raise ProbeError(MISCONFIGURED(self.seen.point, f"only root can probe as {user}")) from None
-        self.seen.user = entry.pw_name
+        if self.settings.probe_user is not None:
+            self.step("user lookup")
+            self.seen.user = become(self.settings.probe_user, self.seen.point)
 
     def use(self, root: int) -> None:
         settings, seen = self.settings, self.seen
@@ -188,13 +174,13 @@ class _Visitor:
         owner = zlib.crc32(f"{os.geteuid()} {self.settings.point}".encode(errors="replace"))
         name = f".healthctl-probe.{os.uname().nodename}.{owner:08x}"
         try:
-            return name, _create(name, folder)
+            return name, create_new(name, folder)
         except FileExistsError:
             try:
                 os.unlink(name, dir_fd=folder)
             except OSError:  # someone else's file by our name must not fail the node
                 name += f".{os.urandom(4).hex()}"
-            return name, _create(name, folder)
+            return name, create_new(name, folder)
 
     def write_and_read(self, file: int) -> None:
         # Direct I/O, so that the read comes from the server and a hang can be killed.
@@ -215,6 +201,21 @@ class _Visitor:
         os.close(file)
 
 
+def become(user: str | int, subject: str) -> str:
+    """Take on a user's identity for good, and give the name."""
+    try:
+        entry = pwd.getpwuid(int(user)) if str(user).isdecimal() else pwd.getpwnam(str(user))
+        if entry.pw_uid != os.geteuid():
+            os.initgroups(entry.pw_name, entry.pw_gid)
+            os.setgid(entry.pw_gid)
+            os.setuid(entry.pw_uid)
+    except (KeyError, OverflowError):
+        raise ProbeError(MISCONFIGURED(subject, f"probe_user {user} is not a known user")) from None
+    except OSError:
+        raise ProbeError(MISCONFIGURED(subject, f"only root can probe as {user}")) from None
+    return entry.pw_name
+
+
 def _open_any(path: str) -> int:
     try:
         return os.open(path, _FOLDER)
@@ -222,7 +223,7 @@ def _open_any(path: str) -> int:
         return os.open(path, os.O_PATH)
 
 
-def _create(name: str, folder: int) -> int:
+def create_new(name: str, folder: int) -> int:
     try:
         return os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
     except PermissionError as refusal:
