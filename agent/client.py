@@ -60,6 +60,7 @@ def _exchange(
 ) -> "Any":
     head = f"{target} HTTP/1.0\r\nAccept: application/x-ndjson\r\nContent-Length: {len(body)}\r\n\r\n"
     where = address if isinstance(address, str) else f"port {address[1]}"
+    status = b""
     try:
         with _connect(address) as connection, connection.makefile("rb") as reply:
             connection.sendall(head.encode(errors="replace") + body)
@@ -79,9 +80,11 @@ def _exchange(
                     return message["result"]
                 if watch:
                     watch(message)
-        problem = "it broke off"
+        problem = "the connection closed"
     except (OSError, ValueError) as error:
         problem = getattr(error, "strerror", None) or str(error)
+    if status == b"200":  # it took the work on, so doing that again here could do it twice
+        raise UsageError(f"the agent broke off ({problem}); healthctl status shows what came of it")
     raise UnreachableError(f"no answer from the agent at {where}: {problem}")
 
 

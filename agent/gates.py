@@ -124,7 +124,7 @@ class Gates:
             elif passive_only:
                 continue
             else:
-                findings = _active_findings(slot, gate, now, ran or {})
+                findings = active_findings(slot, gate, now, ran or {})
             standing = monitor.standings.of(spec.key)
             entries.append(
                 Entry(spec.name, findings, standing, spec.enforce, overrides.silenced(spec.name, now))
@@ -185,7 +185,7 @@ class Gates:
         self._last_told[answer.gate] = gist
 
 
-def _active_findings(slot: Slot, gate: GateTable, now: Moment, ran: Ran) -> list[Finding]:
+def active_findings(slot: Slot, gate: GateTable, now: Moment, ran: Ran) -> list[Finding]:
     """A failure stands until the check passes. Not having run denies only where a pass is demanded."""
     name, record = slot.spec.name, slot.record
     findings = [f for f in record.result.findings if f.status != "error"] if record else []

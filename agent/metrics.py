@@ -25,12 +25,10 @@ STUCK = Metric("probes_stuck", "Probes past their deadline whose process will no
 SILENCED = Metric("check_silenced", "1 while an operator's silence stops the check from denying.")
 GATE_OPEN = Metric("gate_open", "1 if the gate admits, on the latest results.")
 GATE_WAIVED = Metric("gate_waived", "1 if the gate would deny but for this waiver.")
+GATE_DENIAL = Metric("gate_denial", "1 for each reason for which the gate denies.")
 REQUESTS = Metric("gate_requests_total", "Requests that the gate has answered.", "counter")
 BUILD = Metric("build_info", "Always 1; the labels give the versions.")
-_OWN = {
-    m.name
-    for m in (STATUS, FINDING, DURATION, LAST_RUN, STUCK, SILENCED, GATE_OPEN, GATE_WAIVED, REQUESTS, BUILD)
-}
+_OWN = {value.name for value in list(globals().values()) if isinstance(value, Metric)}
 _WAIVERS = ("observe_only", "silenced", "grace", "fleet_guard")
 
 
@@ -90,6 +88,17 @@ class Metrics:
             waivers = {objection.waived for objection in decision.objections}
             yield GATE_OPEN(decision.admits, gate=gate)
             yield from (GATE_WAIVED(1, gate=gate, waiver=waiver) for waiver in _WAIVERS if waiver in waivers)
+            for denial in decision.denials:
+                f = denial.finding
+                yield GATE_DENIAL(
+                    1,
+                    gate=gate,
+                    check=denial.check,
+                    code=f.code,
+                    reason=f.reason,
+                    scope=f.scope,
+                    status=f.status,
+                )
             for verdict in ("admit", "deny"):
                 yield REQUESTS(self._gates.requests[gate, verdict], gate=gate, verdict=verdict)
         stuck = [holder.note.check for holder in monitor.services.leases.stuck()]

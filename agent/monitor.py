@@ -72,6 +72,7 @@ class Monitor:
         self.revision = 0  # moves whenever a record does
         self.on_void: Callable[[str], None] = lambda name: None
         self.on_change: list[Callable[[], None]] = []
+        self._closed = False
         self._ticks = itertools.count()
         self.configure(config)
 
@@ -152,6 +153,7 @@ class Monitor:
 
     def close(self) -> None:
         """Kill every child, as the last thing before the loop ends: a probe cut short is no result."""
+        self._closed = True
         self.services.launcher.close()
 
     async def _obtain(self, name: str, needs: int, run: Run) -> Record | None:
@@ -173,7 +175,7 @@ class Monitor:
             record, memory = await self._examine(
                 slot.spec, run, lambda: [c for c in clears if c in slot.clears]
             )
-            if tick > slot.covers and not record.busy:
+            if tick > slot.covers and not (record.busy or self._closed):
                 if record.case and (memory is not None or record.result.status != "error"):
                     slot.clears = [clear for clear in slot.clears if clear not in record.case.clears]
                 self._land(slot, tick, record, memory, run)

@@ -52,6 +52,10 @@ async def read_node(brood: Brood, slurm: SlurmTable) -> NodeState:
     return parse_node(await _run(brood, slurm, "scontrol", "--all", "show", "node", node_name(slurm)))
 
 
+async def show_config(brood: Brood, slurm: SlurmTable) -> str:
+    return await _run(brood, slurm, "scontrol", "show", "config")
+
+
 async def update_node(brood: Brood, slurm: SlurmTable, *changes: str) -> None:
     await _run(brood, slurm, "scontrol", "update", f"NodeName={node_name(slurm)}", *changes)
 

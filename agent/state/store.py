@@ -128,6 +128,8 @@ class Store:
             database.read_facts(self._connection, self._facts)
             if self.writable:
                 database.verify(self._connection)
+            else:  # only whoever can drop a checkpoint may resume from it
+                self._facts = {k: v for k, v in self._facts.items() if not k.startswith("checkpoint/")}
         except FileNotFoundError:
             pass
         except (sqlite3.Error, OSError) as error:
