@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import structs
-
 from agent.config import files
 from agent.config.files import ConfigError
 from agent.config.schema import AgentTable, Config, GateTable, PathsTable, SlurmTable, Spec
@@ -70,10 +68,11 @@ def build(documents: list[Document], only: Sequence[str] = ()) -> Config:
     settings = {name: spec.settings for name, spec in specs.items()}
     for name, spec in specs.items():
         if spec.check.complete:
-            specs[name] = structs.replace(spec, settings=spec.check.complete(spec.settings, settings))
+            specs[name] = build_spec(tables, agent, name, written[name], named=True, others=settings)
     if only:
         chosen = {
-            n: specs.get(n) or build_spec(tables, agent, n, {}, named=True) for n in resolve(only, written)
+            n: specs.get(n) or build_spec(tables, agent, n, {}, named=True, others=settings)
+            for n in resolve(only, written)
         }
         return Config(agent, paths, slurm, chosen, {}, documents)
     specs = {name: spec for name, spec in specs.items() if written[name].get("enabled", True)}

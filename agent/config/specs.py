@@ -18,7 +18,15 @@ def type_of(name: str, table: object) -> str:
     return ALIASES.get(written, written)
 
 
-def build_spec(tables: Tables, agent: AgentTable, name: str, table: object, *, named: bool) -> Spec:
+def build_spec(
+    tables: Tables,
+    agent: AgentTable,
+    name: str,
+    table: object,
+    *,
+    named: bool,
+    others: dict[str, Any] | None = None,
+) -> Spec:
     key = f"checks.{name}"
     if not NAME.fullmatch(name) or name == "agent":
         tables.refuse(key, "a check's name has letters, digits, - and _, and is not agent")
@@ -30,6 +38,8 @@ def build_spec(tables: Tables, agent: AgentTable, name: str, table: object, *, n
     if check_type in built_in_types():
         check = built_in(check_type)
         settings = tables.convert(key, own, check.settings, also=_SHARED_KEYS)
+        if check.complete and others:
+            settings = check.complete(settings, others)
     else:
         from agent import plugins  # slow to import, and most nodes have none
 
