@@ -30,7 +30,10 @@ def test_the_kernel_check_reports_a_file_system_error(guest, guest_agent):
 
 def test_a_real_xid_closes_the_gate_until_a_clear_or_a_reboot(guest, guest_agent):
     guest_agent.configure("[checks.xid]\n[checks.kernel]")
-    guest_agent.serve()
+    guest_agent.serve().gate()
+    for name, result in guest_agent.report().items():
+        if result["status"] == "fail":  # from an earlier test in this boot
+            guest_agent.healthctl("clear", name, "--why", "not ours")
     guest.run(f"echo '<2>{FAULT}' >/dev/kmsg")
     guest.run(f"cd /var/tmp; python3 - 'x on y\n{FAULT}'", stdin=CRASH, check=False)
     assert guest.succeeds("dmesg | grep -A1 'EDAC MC0: 1 UE .*segfault' | grep -q 'NVRM: Xid'")
