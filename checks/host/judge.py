@@ -63,14 +63,14 @@ def judge(case: HostCase) -> Judgement:
         "versions": versions or settings.driver_versions or settings.firmware_versions,
         "users": settings.users,
         "clock": settings.clock_sync,
-        "RAID": settings.raid,
-        "blocked processes": settings.blocked_processes,
+        "RAID": scan.arrays is not None,
+        "blocked processes": scan.blocked is not None,
     }
     if checked := ", ".join(part for part, on in parts.items() if on):
         yield Summary(f"checked {checked}")
         if unchecked := ", ".join(part for part, on in parts.items() if not on):
-            yield Summary(f"not configured: {unchecked}")
-    else:
+            yield Summary(f"not checked: {unchecked}")
+    elif not seen.scan:
         yield Skip("no part of the host check is configured")
     yield Remember(case.memory)
 

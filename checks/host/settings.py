@@ -46,7 +46,7 @@ class Settings(BaseSettings, frozen=True):
         ):
             for name in names:
                 if not shape.fullmatch(name):
-                    raise ValueError(f"{key}: {name!r} is not the name of {what}")
+                    raise ValueError(f"{name!r} in {key} is not the name of {what}")
         for key, versions in (
             ("kernel_version", self.kernel_version),
             ("bios_version", self.bios_version),

@@ -29,14 +29,14 @@ class Settings(BaseSettings, frozen=True):
             if self.ignores(device):
                 raise ValueError(f"{device} is in ports, and ignore matches it too")
         for name in self.max_errors_per_hour.keys() - ERROR_COUNTERS.keys():
-            raise ValueError(f"max_errors_per_hour: {name!r} is none of {', '.join(ERROR_COUNTERS)}")
+            raise ValueError(f"{name!r} in max_errors_per_hour is none of {', '.join(ERROR_COUNTERS)}")
 
     def listed(self) -> list[tuple[str, int | None]]:
         """Each of `ports` as a device and a port number, None meaning all of that device's."""
         listed = []
         for entry in self.ports:
             if not (match := _PORT.fullmatch(entry)):
-                raise ValueError(f'ports: {entry!r} is not like "mlx5_0" or "mlx5_0:1"')
+                raise ValueError(f'{entry!r} in ports is not like "mlx5_0" or "mlx5_0:1"')
             listed.append((match[1], int(match[2]) if match[2] else None))
         return list(dict.fromkeys(listed))
 

@@ -18,6 +18,7 @@ GIB = 1 << 30
 
 
 def tell(bench, *, after=30, clears=(), **seen):
+    seen.setdefault("scan", scanned(arrays=[], blocked=[]))
     verdict = bench.judge(Observation(**seen), after=after, clears=clears)
     return " ".join([verdict.status, *(f"{f.reason}({f.subject})" for f in verdict.findings)])
 
@@ -39,7 +40,7 @@ NIC = [Firmware("mlx5_0", "MT_1", "28.39.1002")]
     [
         ({}, {}, "pass"),
         ({}, {"scan": Outcome("stuck")}, "warn TIMEOUT(the host)"),
-        ({"raid": False, "blocked_processes": False}, {}, "skip"),
+        ({"raid": False, "blocked_processes": False}, {"scan": None}, "skip"),
         ({"expected_cpus": 8}, {"cpus": 8}, "pass"),
         ({"expected_cpus": 8}, {"cpus": 7}, "fail CPU_COUNT(cpus)"),
         ({"expected_cpus": 8}, {"cpus": 16}, "warn CPU_COUNT(cpus)"),

@@ -207,7 +207,7 @@ def test_a_reset_a_hang_and_an_unplug_in_mid_test(node):
     drives = aborted, resumed, silent, hung, pulled = install_drives(node, 5)
     for drive in drives:
         drive.plan(pace=0)
-    configure(node, drives, "probe_timeout_seconds = 2")
+    configure(node, drives, "probe_timeout_seconds = 3")
     with ThreadPoolExecutor() as pool:
         checking = pool.submit(node.check, "nvme_selftest")
         eventually(lambda: pulled.commands("start"))

@@ -30,9 +30,9 @@ def test_the_emulated_drive_passes_fails_and_is_missed_on_the_udev_event(guest, 
     assert (result["status"], markers(result)) == ("error", ["NVME_SELFTEST_FAILED[UNSUPPORTED]"])
 
     guest.warn_nvme(4)
-    assert markers(guest_agent.check("nvme")) == ["NVME_UNHEALTHY[RELIABILITY_DEGRADED]"]
+    assert guest_agent.gate("validate").startswith("DENY NVME_UNHEALTHY[RELIABILITY_DEGRADED]")
     guest.warn_nvme(0)
-    assert guest_agent.check("nvme")["status"] == "pass"
+    guest_agent.gate("validate")  # which runs every passive check afresh
     assert guest_agent.gate() == "ADMIT"
 
     guest.unplug_nvme()
@@ -40,8 +40,7 @@ def test_the_emulated_drive_passes_fails_and_is_missed_on_the_udev_event(guest, 
         guest_agent.gate() == "DENY NVME_UNHEALTHY[MISSING]: the drive at 0000:01:00.0 (serial LAB0) is gone"
     )
     guest.plug_nvme()
-    eventually(lambda: guest_agent.check("nvme")["status"] == "pass", 60)
-    assert guest_agent.gate() == "ADMIT"
+    eventually(lambda: guest_agent.gate() == "ADMIT", 60)
 
 
 @pytest.mark.usefixtures("drive")

@@ -64,7 +64,7 @@ def require_lasting_names(devices: Iterable[str]) -> None:
     for device in devices:
         if not _LASTING_NAME.fullmatch(device):
             raise ValueError(
-                f"devices: {device!r} is not a name under /dev/disk/by-path/ or /dev/disk/by-id/; "
+                f"{device!r} in devices is not a name under /dev/disk/by-path/ or /dev/disk/by-id/; "
                 "a name such as /dev/nvme0 can mean another drive after a reboot"
             )
 
