@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from msgspec import structs
+
 from agent.config.schema import AgentTable, CheckTable, Spec
 from agent.config.tables import Tables, suggestion
 from checks import Check
@@ -40,6 +42,8 @@ def build_spec(
         settings = tables.convert(key, own, check.settings, also=_SHARED_KEYS)
         if check.complete and others:
             settings = check.complete(settings, others)
+        if check.active_for:
+            check = structs.replace(check, active=check.active_for(settings))
     else:
         from agent import plugins  # slow to import, and most nodes have none
 

@@ -88,6 +88,7 @@ class Check(Struct, Generic[S, O, M], frozen=True, kw_only=True):
     part: Literal["gpu", "device", "service"] = "service"  # what a failure blames
     readers: tuple[Reader[Any], ...] = ()  # checks that share one run together
     active: Active | None = None
+    active_for: Callable[[S], Active | None] | None = None  # instead, where the settings decide
     # For an active check whose settings say how long it may take.
     timeout_for: Callable[[S], float] | None = None
     # For a built-in check that takes defaults from others: it gets the settings of all that the config names.

@@ -1,0 +1,193 @@
+"""A site's own program as a check: a Nagios plugin, a script that prints findings, or an NHC run."""
+
+import os
+import re
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, structs
+
+from checks import (
+    CRASHED,
+    Active,
+    BaseSettings,
+    Case,
+    Check,
+    Code,
+    Context,
+    Finding,
+    Judgement,
+    Metric,
+    Outcome,
+    Scope,
+    Skip,
+    Status,
+    Summary,
+)
+from checks.command import lines, nagios
+from checks.command.vetting import vet
+
+OUTPUT_BYTES = 1 << 16
+_ACTIVE_SECONDS = 600
+_NAGIOS_CODES: dict[str, Status] = {"0": "pass", "1": "warn", "2": "fail", "3": "error"}
+_NOT_RUN = {"126": "a program could not be executed", "127": "a program was not found"}  # a shell's word
+_FOR_THE_AGENT = ("NOTIFY_SOCKET", "LISTEN_", "WATCHDOG_")
+# Python and the shells exit with 1 or 2 when a script is broken, which would read as a verdict.
+_BROKEN_SCRIPT = {
+    "1": re.compile(r"^Traceback \(most recent call last\):|^(Syntax|Indentation)Error: ", re.MULTILINE),
+    "2": re.compile(r"\d: [Ss]yntax error"),
+}
+
+
+class Settings(BaseSettings, frozen=True):
+    command: Annotated[tuple[str, ...], Meta(min_length=1)]
+    format: Literal["auto", "nagios", "json"] = "auto"
+    exit_codes: dict[str, Status] = {}
+    env: dict[str, str] = {}
+    active: bool = False
+    scope: Literal["node", "shared"] = "node"
+    action: str | None = None
+
+    def __post_init__(self) -> None:
+        program = self.command[0]
+        if not program or ("/" in program and not program.startswith("/")):
+            raise ValueError("command must start with an absolute path, or a name to look up in PATH")
+        if any("\0" in word for word in self.command):
+            raise ValueError("command cannot hold a NUL character")
+        if any(not name or "=" in name or "\0" in name + value for name, value in self.env.items()):
+            raise ValueError("env needs names without =, and cannot hold a NUL character")
+        for code in self.exit_codes:
+            if not re.fullmatch(r"0|[1-9][0-9]{0,2}", code) or int(code) > 255:
+                raise ValueError(f'exit_codes takes codes from 0 to 255, as in {{ 1 = "fail" }}, not {code}')
+            if code in _NOT_RUN:
+                raise ValueError(f"exit_codes cannot map {code}, which means that {_NOT_RUN[code]}")
+
+
+COMMAND = Code("COMMAND_FAILED", unlisted=r"[A-Z0-9][A-Z0-9_]*")
+_BY_HAND = "Run the check's command by hand to see all of its output."
+CRITICAL = COMMAND.reason("CRITICAL", "The site's command found the node unfit.", action=_BY_HAND)
+WARNING = COMMAND.reason("WARNING", "The site's command gave a warning.", action=_BY_HAND, status="warn")
+UNKNOWN = COMMAND.reason(
+    "UNKNOWN",
+    "The site's command says that it could not check.",
+    action=_BY_HAND,
+    status="error",
+    scope="agent",
+)
+UNEXPECTED_EXIT = COMMAND.reason(
+    "UNEXPECTED_EXIT",
+    "The site's command ended with a code that is no verdict.",
+    action="Repair the command, or say in exit_codes what the code means.",
+    status="error",
+    scope="agent",
+)
+BAD_OUTPUT = COMMAND.reason(
+    "BAD_OUTPUT",
+    "The site's command printed JSON that is not a finding, too much of it, or none where it must.",
+    action='Print one finding a line. If the exit code alone is the verdict, set format = "nagios".',
+    status="error",
+    scope="agent",
+)
+_REASONS = {"fail": CRITICAL, "warn": WARNING, "error": UNKNOWN}
+
+EXIT_CODE = Metric("command_exit_code", "The exit code of the command's latest run.")
+
+
+class Ran(Struct):
+    outcome: Outcome[Any]
+    cut: bool = False  # there may have been more on standard output
+
+
+async def probe(context: Context, settings: Settings) -> Ran:
+    env = {k: v for k, v in os.environ.items() if not k.startswith(_FOR_THE_AGENT)} | settings.env
+    lease = f"command:{context.name}"
+    vetted = await context.call(vet, (settings.command, env.get("PATH", os.defpath)), lease=lease)
+    argv = [vetted.result(_subject(settings)), *settings.command[1:]]
+    context.progress(f"running {_subject(settings)}")
+    outcome = await context.execute(argv, lease=lease, env=env, keep_bytes=OUTPUT_BYTES)
+    if settings.active:
+        for name, text in (("stdout.txt", outcome.stdout), ("stderr.txt", outcome.stderr)):
+            if text:
+                await context.keep(name, text.encode())
+    return Ran(outcome, len(outcome.stdout.encode()) >= OUTPUT_BYTES)
+
+
+def judge(case: Case[Settings, Ran, None]) -> Judgement:
+    settings, outcome = case.settings, case.observation.outcome
+    cut, done = case.observation.cut, outcome.end == "done"
+    stdout = outcome.stdout
+    if cut or not done:
+        stdout = stdout.rpartition("\n")[0] or stdout.rpartition(" ")[0]  # it may end in half a number
+    if settings.format == "json" or (settings.format == "auto" and lines.present(stdout)):
+        printed = lines.parse(stdout, strict=settings.format == "json")
+        message, values = "", printed.values
+        if cut:
+            printed.problem = f"it printed over {OUTPUT_BYTES >> 10} KiB, so findings may be lost"
+    else:
+        printed = lines.Printed()
+        message, values = nagios.parse(stdout)
+    subject = _subject(settings)
+    # What it found before it broke still stands.
+    yield from (_finding(settings, told) for told in printed.findings if told.status in _REASONS)
+    if not done:
+        yield outcome.failure(subject)
+        return
+    yield EXIT_CODE(outcome.exit_code or 0)
+    yield from nagios.gauges(values)
+    yield from _judge_exit(settings, outcome, message, printed)
+
+
+def _judge_exit(settings: Settings, outcome: Outcome[Any], message: str, printed: lines.Printed) -> Judgement:
+    subject, code = _subject(settings), str(outcome.exit_code)
+    status = (_NAGIOS_CODES | settings.exit_codes).get(code)
+    complaint = outcome.stderr.strip().rpartition("\n")[2].strip()[:500]
+    exited = f"{subject} exited with code {code}"
+    said = "; ".join(filter(None, [message, complaint]))
+    detail = f"{exited}: {said}" if said else exited
+    told = {finding.status for finding in printed.findings}
+    if status is None:
+        yield UNEXPECTED_EXIT(subject, f"{detail} ({_NOT_RUN.get(code, 'exit_codes does not map it')})")
+    elif code in _BROKEN_SCRIPT and _BROKEN_SCRIPT[code].search(outcome.stderr):
+        yield CRASHED(subject, detail)
+    elif printed.problem:
+        yield BAD_OUTPUT(subject, f"{exited}, but {printed.problem}" + (complaint and f"; {complaint}"))
+    elif told and status in _REASONS:
+        # Findings may be worse than the exit code. If they are better, it may have stopped half way.
+        if not told & {status, "fail", "error"}:
+            yield UNEXPECTED_EXIT(subject, f"{detail} (none of its findings says why)")
+    elif told:
+        details = "; ".join(f.detail for f in printed.findings if f.status not in _REASONS and f.detail)
+        if told == {"skip"}:
+            yield Skip(details or f"{subject} does not apply here")
+        elif not told & _REASONS.keys() or details:
+            yield Summary(details or f"{subject} passed")
+    elif status in _REASONS:
+        plain = message and not complaint
+        yield _finding(settings, lines.Told(status, detail=message if plain else detail))
+    else:
+        yield Skip(message or detail) if status == "skip" else Summary(message or exited)
+
+
+def _finding(settings: Settings, told: lines.Told) -> Finding:
+    found = _REASONS[told.status](told.subject or _subject(settings), told.detail or "it gave no detail")
+    scope: Scope = told.scope or ("agent" if told.status == "error" else settings.scope)
+    return structs.replace(
+        found,
+        code=told.code or found.code,
+        reason=told.reason or found.reason,
+        scope=scope,
+        action=told.action or settings.action or found.action,
+    )
+
+
+def _subject(settings: Settings) -> str:
+    return os.path.basename(settings.command[0])
+
+
+CHECK = Check(
+    description="A site's own program: a Nagios plugin, a script that prints findings, or an NHC run.",
+    settings=Settings,
+    codes=(COMMAND,),
+    probe=probe,
+    judge=judge,
+    active_for=lambda settings: Active(_ACTIVE_SECONDS) if settings.active else None,
+)
