@@ -1,9 +1,12 @@
 """Making sure that the GPUs are idle, then starting the ranks and watching them."""
 
 import asyncio
+import contextlib
+import glob
 import json
 import math
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -23,6 +26,7 @@ from checks.readers.nvml import observe_gpus, read_gpus
 from checks.readers.processes import inspect
 
 SCRIPT = os.path.join(os.path.dirname(__file__), "rank.py")
+_MEMORY, _FOLDER_PREFIX = "/dev/shm", "healthctl-ranks-"
 _GLOO_RANKS = 4
 _POLL_SECONDS = 0.05
 _SETTLE_SECONDS = 0.5  # after one rank broke, for the others to show whether they break too
@@ -97,8 +101,12 @@ async def _attempt(ctx: Context, settings: Settings, gpus: list[str], log_prefix
 
 def _rendezvous() -> tempfile.TemporaryDirectory[str]:
     """A private folder in memory. An inherited TMPDIR could be on a share that hangs."""
+    for left in glob.glob(f"{_MEMORY}/{_FOLDER_PREFIX}*"):  # by a healthctl that was killed
+        with contextlib.suppress(OSError):
+            if (seen := os.lstat(left)).st_uid == os.geteuid() and time.time() - seen.st_mtime > 86400:
+                shutil.rmtree(left)
     try:
-        return tempfile.TemporaryDirectory(prefix="healthctl-", dir="/dev/shm", ignore_cleanup_errors=True)
+        return tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX, dir=_MEMORY, ignore_cleanup_errors=True)
     except OSError as error:
         raise ProbeError(
             HARNESS("", f"the ranks cannot meet, so the GPUs' health is unknown: {error}")
@@ -195,7 +203,7 @@ def _log(rank: Rank) -> bytes:
         "standard error": outcome.stderr,
     }
     if seen := outcome.diagnosis:
-        sections["before it was stopped"] = f"{seen}, {seen.busy:.0%} of a CPU\n{seen.stack}"
+        sections["before it was stopped"] = f"{seen}, {seen.busy:.0%} of a CPU"
     return "".join(f"== {title}\n{text.rstrip()}\n" for title, text in sections.items()).encode(
         errors="replace"
     )

@@ -1,6 +1,8 @@
 """The real command and real ranks, on stand-in libraries. tests/lab has every fault at every stage."""
 
+import os
 import signal
+import tempfile
 
 import pytest
 
@@ -103,6 +105,13 @@ def test_mig_skips(node, cuda):
 def test_a_missing_library_is_an_error_that_names_it(node, cuda):
     finding = only_finding(run(node, "nccl_library = '/absent/libnccl.so.2'"), "IMPORT", "error")
     assert "/absent/libnccl.so.2" in finding["detail"]
+
+
+def test_a_run_clears_the_folder_that_a_killed_one_left_long_ago(node):
+    left = tempfile.mkdtemp(prefix="healthctl-ranks-", dir="/dev/shm")
+    os.utime(left, (0, 0))
+    run(node, "backend = 'torch'\ntorch_backend = 'gloo'\nranks = 1\npython = 'true'")
+    assert not os.path.exists(left)
 
 
 def test_a_missing_interpreter_is_an_error_that_names_it(node):
