@@ -1,0 +1,1 @@
+"""`healthctl fleet`: which nodes to ask, asking them, and folding their answers together."""
