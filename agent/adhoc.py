@@ -36,17 +36,8 @@ def check(arguments: argparse.Namespace, watch: Callable[[dict[str, Any]], None]
 
 
 def configure(config_file: str | None, names: list[str], settings: list[str], budget: float | None) -> Config:
-    documents = read_documents(config_file)
-    merged = files.merge(documents)[0]
-    if settings:
-        if len(names) != 1:
-            raise UsageError("--set needs exactly one check, such as: healthctl check vast --set path=/data")
-        # By name alone: another check of the same type has settings that were never meant for this one.
-        written = merged.get("checks")
-        spellings = [name for name in written if _same(name, names[0])] if isinstance(written, dict) else []
-        names = names if names[0] in spellings else spellings[:1] or [ALIASES.get(names[0], names[0])]
-        documents += [_setting(names[0], text) for text in settings]
-    agent = merged.get("agent", {})
+    documents, names = with_settings(read_documents(config_file), names, settings)
+    agent = files.merge(documents)[0].get("agent", {})
     if budget and isinstance(agent, dict):
         # A shorter budget cuts the run when it starts. A longer one makes room for longer timeouts.
         configured = agent.get("budget_seconds", AgentTable().budget_seconds)
@@ -54,6 +45,21 @@ def configure(config_file: str | None, names: list[str], settings: list[str], bu
             longer = {"budget_seconds": budget, "per_check_timeout_seconds": budget}
             documents.append(("--budget", {"agent": longer}))
     return build(documents, only=names)
+
+
+def with_settings(
+    documents: list[Document], names: list[str], settings: list[str]
+) -> tuple[list[Document], list[str]]:
+    """The documents with each `--set` laid over them, and the names as they spell them."""
+    if not settings:
+        return documents, names
+    if len(names) != 1:
+        raise UsageError("--set needs exactly one check, such as: healthctl check vast --set path=/data")
+    # By name alone: another check of the same type has settings that were never meant for this one.
+    written = files.merge(documents)[0].get("checks")
+    spellings = [name for name in written if _same(name, names[0])] if isinstance(written, dict) else []
+    names = names if names[0] in spellings else spellings[:1] or [ALIASES.get(names[0], names[0])]
+    return [*documents, *(_setting(names[0], text) for text in settings)], names
 
 
 def _same(name: str, other: str) -> bool:

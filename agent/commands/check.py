@@ -24,9 +24,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--budget", type=duration, metavar="SECONDS", help="the deadline of the whole run")
     parser.add_argument("--log", metavar="FILE", help="judge a saved kernel log (- for standard input)")
+    parser.add_argument(
+        "--replay",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="judge snapshots again, under --config or else their own, and probe nothing",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.replay:
+        from agent.snapshots import replays
+
+        return replays.run(arguments)
     report = None
     with display.Watch(as_json=arguments.json) as watch:
         if not (arguments.local or arguments.config or arguments.set or arguments.budget or arguments.log):

@@ -1,0 +1,93 @@
+"""Write one file for a hardware ticket: observations, findings, history, versions and config.
+
+Secrets are removed. It comes from the agent if that is reachable, and else from checks run here.
+healthctl check --replay FILE judges it again, on any machine.
+"""
+
+import argparse
+import os
+import re
+import sys
+
+from agent import client
+from agent.commands import add_config
+from agent.errors import UsageError
+from agent.text import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="a file, a folder, or - for standard output (default: NODE-TIME.json here)",
+    )
+    parser.add_argument("--note", default="", metavar="TEXT", help="for whoever reads it, such as a ticket")
+    parser.add_argument("--local", action="store_true", help="do not ask the agent")
+    add_config(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from agent.snapshots import file
+
+    content = None
+    note = arguments.note.encode(errors="backslashreplace").decode()
+    if not (arguments.local or arguments.config):
+        try:
+            content = client.post(None, "/v1/snapshot", {"note": note})
+        except client.UnreachableError as error:
+            print(f"healthctl: {printable(str(error))}; running the checks here", file=sys.stderr)
+    content = content or _take_locally(arguments.config, note)
+    if arguments.output == "-":
+        sys.stdout.write(file.dump(content))
+        return 0
+    path = arguments.output or ""
+    if not path or os.path.isdir(path):
+        name = f"{content['node']}-{content['taken_at'].replace('-', '')}"
+        path = os.path.join(path, re.sub(r"[^\w.-]", "", name) + ".json")
+    try:
+        _write(path, file.dump(content))
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    print(printable(path))
+    return 0
+
+
+def _take_locally(config_file: str | None, note: str) -> "Any":
+    from agent import local
+    from agent.config.last_good import load_or_last_good
+    from agent.config.load import load
+    from agent.gates import Gates
+    from agent.monitor import Monitor
+    from agent.reasons import CONFIG_REJECTED
+    from agent.snapshots.taking import take
+
+    config, rejection = (load(config_file), None) if config_file else load_or_last_good(None)
+
+    async def work(monitor: Monitor) -> object:
+        monitor.notice(CONFIG_REJECTED, rejection)
+        return await take(Gates(monitor), note)
+
+    return local.run(config, work, rejection=rejection)
+
+
+def _write(path: str, text: str) -> None:
+    """Whole or not at all, and for its owner alone: it names users, processes and mounts."""
+    import tempfile
+
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device
+        with open(path, "w") as stream:
+            stream.write(text)
+        return
+    descriptor, draft = tempfile.mkstemp(prefix=".healthctl-", dir=os.path.dirname(path) or ".")
+    try:
+        with open(descriptor, "w") as stream:
+            stream.write(text)
+        os.replace(draft, path)
+    except BaseException:
+        os.unlink(draft)
+        raise

@@ -1,0 +1,214 @@
+"""Removing secrets from a snapshot.
+
+They are found in the settings, then replaced wherever they occur: a command may echo its password, and from
+there it reaches an observation, a finding and history. All get the same mark, so a replay still agrees.
+"""
+
+import json
+import re
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+from urllib.parse import quote
+
+import msgspec.inspect
+
+from agent.text import printable
+
+REMOVED = "REDACTED"
+
+# Shorter values, such as NCCL_DEBUG's WARN, are removed where they are set but not hunted in other text.
+_SHORTEST_SECRET = 3
+_SHORTEST_ENV_VALUE = 6
+_SHORTEST_FRAGMENT = 6  # of a secret that a cap on output has cut
+
+_WORDS = r"pass(?:word|wd|phrase)|secret|token|credentials?|(?:api|access|auth|private|secret)[_-]?key"
+_NAME = re.compile(rf"(?:{_WORDS}|(?:^|[_-])(?:pass|pw|key|auth|authorization|community)|[_-]pwd)$", re.I)
+_PASSWORD_FLAGS = ("-p", "-P", "-A", "-C", "-X")  # mysql, sshpass, ipmitool, SNMP
+_LOGIN_FLAGS = ("-u", "-U", "-a", "--user")  # curl and check_http take USER:PASSWORD
+_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+-]*[A-Za-z0-9]{20}[\w+=.-]*")
+_VALUE = r"""([^\s"'\\,;&|]+)"""
+_IN_TEXT = re.compile(
+    rf"""(?:(?:{_WORDS})(?:=["']?|\\?": ?\\?")|--(?:{_WORDS}) (?!-)|\bBearer |Authorization: Basic ){_VALUE}"""
+    r"""|://[^\s/:@"]*:([^\s/@"]+)(?=@)""",
+    re.I,
+)
+
+
+def remove(
+    content: dict[str, Any], tokens: Iterable[str], environ: Mapping[str, str], words: set[str]
+) -> dict[str, Any]:
+    """`words` are keys and enumerated values, which stay even if a password happens to equal one."""
+    cases = [check["case"] for check in content["checks"] if check["case"]]
+    tables = content["config"].get("checks", {})
+    settings = [*tables.values(), *(case["settings"] for case in cases)]
+    certain = {*tokens, *_secrets(settings), *(v for name, v in environ.items() if _NAME.search(name))}
+    # A path or a device that is also an ordinary setting is no secret, and a replay needs it.
+    possible = {*_env_values(settings)} - {*_ordinary(settings)}
+    scrub = _scrubber(
+        {secret for secret in certain if len(secret) >= _SHORTEST_SECRET}
+        | {value for value in possible if len(value) >= _SHORTEST_ENV_VALUE}
+    )
+    tables |= {name: masked(table) for name, table in tables.items()}
+    for case in cases:
+        case["settings"] = masked(case["settings"])
+    words = words | {
+        content["format"],
+        *(c["result"][key] for c in content["checks"] for key in ("name", "type")),
+    }
+    cleaned: dict[str, Any] = _each_string(content, lambda text: text if text in words else scrub(text))
+    return cleaned
+
+
+def masked(value: Any, key: str = "") -> Any:
+    """Settings, with a mark in place of each secret, however short."""
+    if isinstance(value, dict):
+        if key == "env":
+            return dict.fromkeys(value, REMOVED)
+        return value if key == "severity" else {name: masked(item, name) for name, item in value.items()}
+    if not isinstance(value, list):
+        return REMOVED if isinstance(value, str) and _NAME.search(key) else value
+    if not _is_command(key, value):
+        return [masked(item, key) for item in value]
+    arguments = list(value)
+    for at, secret in _in_arguments(value):
+        before, found, after = arguments[at].rpartition(secret)
+        arguments[at] = before + REMOVED + after if found else arguments[at]
+    return arguments
+
+
+def vocabulary(kinds: Iterable[Any]) -> set[str]:
+    """The field names and literal values of these types."""
+    words: set[str] = set()
+    seen: set[int] = set()
+    described = msgspec.inspect.multi_type_info([kind for kind in kinds if kind])
+    pending: list[Any] = list(described)
+    while pending:
+        item = pending.pop()
+        if isinstance(item, tuple):
+            pending += item
+        elif isinstance(item, msgspec.inspect.LiteralType):
+            words.update(map(str, item.values))
+        elif isinstance(item, msgspec.inspect.Field):
+            words.add(item.encode_name)
+            pending.append(item.type)
+        elif isinstance(item, msgspec.inspect.Type) and id(item) not in seen:
+            seen.add(id(item))
+            pending += msgspec.structs.astuple(item)
+    return words
+
+
+def _is_command(key: str, value: Any) -> bool:
+    wanted = key.endswith(("command", "args", "argv", "arguments"))
+    return wanted and isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def _leaves(value: Any, key: str = "", in_env: bool = False) -> Iterator[tuple[str, Any, bool]]:
+    if isinstance(value, dict):
+        for name, item in value.items() if key != "severity" else ():
+            yield from _leaves(item, name, key == "env")
+    elif isinstance(value, list) and not _is_command(key, value):
+        for item in value:
+            yield from _leaves(item, key, in_env)
+    else:
+        yield key, value, in_env
+
+
+def _secrets(settings: Any) -> Iterator[str]:
+    for key, value, in_env in _leaves(settings):
+        if _is_command(key, value):
+            yield from (secret for _, secret in _in_arguments(value))
+        elif _NAME.search(key) and (in_env or isinstance(value, str)):
+            yield str(value)
+        elif isinstance(value, str):
+            yield from _in_text(value)
+
+
+def _env_values(settings: Any) -> Iterator[str]:
+    return (str(value) for _, value, in_env in _leaves(settings) if in_env)
+
+
+def _ordinary(settings: Any) -> Iterator[str]:
+    return (value for _, value, in_env in _leaves(settings) if isinstance(value, str) and not in_env)
+
+
+def _in_text(text: str) -> Iterator[str]:
+    return (found[1] or found[2] for found in _IN_TEXT.finditer(text))
+
+
+def _in_arguments(arguments: list[str]) -> Iterator[tuple[int, str]]:
+    """Each password-like part, with the position of its argument."""
+    for at, (flag, argument) in enumerate(zip(["", *arguments], arguments, strict=False)):
+        if secret := _password(flag, argument):
+            yield at, secret
+        elif len(words := _shell_words(argument)) > 1:  # the script of sh -c
+            yield from ((at, secret) for _, secret in _in_arguments(words))
+        yield from ((at, secret) for secret in _in_text(argument))
+
+
+def _password(flag: str, argument: str) -> str:
+    named = re.fullmatch(r"([\w-]+)(?:=|: *)(.+)", argument, re.DOTALL)
+    if (flag.startswith("-") or flag.endswith(":")) and _NAME.search(flag.removesuffix(":")):
+        return "" if argument.startswith("--") else argument
+    if named and _NAME.search(named[1]):
+        return named[2]
+    if flag in _LOGIN_FLAGS or argument.startswith("--user="):
+        return argument.partition(":")[2]
+    attached = argument[2:] if argument.startswith(("-p", "-P")) else ""
+    guess = argument if flag in _PASSWORD_FLAGS or _RANDOM.fullmatch(argument) else attached
+    # These flags also take ports and paths.
+    return "" if re.fullmatch(r"\d{1,5}|[/-].*", guess) else guess
+
+
+def _shell_words(script: str) -> list[str]:
+    lexer = shlex.shlex(script, posix=True, punctuation_chars=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    try:
+        return list(lexer)
+    except ValueError:
+        return script.split()
+
+
+def _scrubber(secrets: set[str]) -> Callable[[str], str]:
+    lines = {
+        line for s in secrets for line in map(str.strip, s.splitlines()) if len(line) >= _SHORTEST_FRAGMENT
+    }
+    spellings = {
+        spelling
+        for s in (secrets | lines) - {REMOVED}
+        for spelling in (s, printable(s), json.dumps(s)[1:-1], repr(s)[1:-1], quote(s, "", errors="replace"))
+    }
+    longest_first = sorted(spellings, key=len, reverse=True)
+    whole = re.compile("|".join(map(re.escape, [REMOVED, *longest_first])))
+    # What is left of a path when it is cut is just another path.
+    cut = [s for s in longest_first if len(s) > _SHORTEST_FRAGMENT and not s.startswith("/")]
+
+    def in_text(found: re.Match[str]) -> str:
+        return found[0].removesuffix(found[1] or found[2]) + REMOVED
+
+    def scrub(text: str) -> str:
+        text = whole.sub(REMOVED, text)
+        for secret in cut:
+            text = _without_fragments(text, secret)
+        return _IN_TEXT.sub(in_text, text)
+
+    return scrub
+
+
+def _without_fragments(text: str, secret: str) -> str:
+    """The secret's start at the end of the text, and its end at the start."""
+    at = text.rfind(secret[:_SHORTEST_FRAGMENT])
+    if at > 0 and secret.startswith(text[at:].rstrip(".\u2026")):
+        text = text[:at] + REMOVED
+    end = text.find(secret[-_SHORTEST_FRAGMENT:]) + _SHORTEST_FRAGMENT
+    if _SHORTEST_FRAGMENT <= end < len(text) and secret.endswith(text[:end]):
+        text = REMOVED + text[end:]
+    return text
+
+
+def _each_string(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {change(key): _each_string(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_each_string(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
