@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-gpu lint lab docs clean
+.PHONY: run test test-gpu lint lab docs dashboards examples screenshot clean
 
 run: $(VENV)/.run  ## Start the agent in the foreground
 	$(BIN)/healthctl serve
@@ -25,6 +25,15 @@ test-gpu: $(VENV)/.test  ## The GPU checks on this machine's own GPUs, which mus
 docs: $(VENV)/.run  ## Write the page that comes from the checks' own tables
 	$(BIN)/healthctl explain --markdown >docs/reasons.md
 
+dashboards: $(VENV)/.dashboards  ## Write config/grafana/dashboards/; needs Python 3.11
+	$(BIN)/python -m dashboards
+
+examples: $(VENV)/.test  ## Take the example snapshots again
+	$(BIN)/python -m examples.snapshots.make
+
+screenshot: $(VENV)/.test  ## Write docs/status-page.png; needs chromium
+	$(BIN)/python -m examples.snapshots.screenshot
+
 clean:
 	rm -rf .venv* .lab build dist .*_cache .hypothesis
 
@@ -35,6 +44,6 @@ $(VENV)/.run: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.test $(VENV)/.lint $(VENV)/.dashboards: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e '.[$*]'
 	@touch $@

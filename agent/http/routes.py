@@ -14,6 +14,7 @@ from agent import metrics, reports
 from agent.context import Progress
 from agent.errors import UsageError
 from agent.gates import Gates
+from agent.http import page
 from agent.operators import Action, Operators
 from agent.scheduler import Scheduler
 from agent.state.database import Query
@@ -35,12 +36,18 @@ class CheckRequest(Struct, forbid_unknown_fields=True):
     names: list[str] = []
 
 
+class SnapshotRequest(Struct, forbid_unknown_fields=True):
+    note: str = ""
+
+
 class Routes:
     def __init__(self, gates: Gates, operators: Operators, scheduler: Scheduler, tasks: Tasks) -> None:
         self._gates, self._monitor = gates, gates.monitor
         self._operators, self._scheduler, self._tasks = operators, scheduler, tasks
         self._metrics = metrics.Metrics(gates)
+        self._page = page.Page(gates, tasks)
         self.reading: dict[str, Handler] = {
+            "/": self._status_page,
             "/gate/": self._gate,
             "/metrics": self._scrape,
             "/v1/report": self._report,
@@ -52,6 +59,7 @@ class Routes:
             "/v1/check": self._check,
             "/v1/epilog": self._epilog,
             "/v1/history": self._history,
+            "/v1/snapshot": self._snapshot,
             **{f"/v1/{name}": self._act for name in _ACTIONS},
         }
 
@@ -137,10 +145,15 @@ class Routes:
         return web.Response(body=self._metrics.page(wanted), headers={"Content-Type": kind})
 
     async def _report(self, request: web.BaseRequest) -> web.Response:
+        decisions = {name: self._gates.peek(name) for name in self._monitor.config.gates}
         gates = {
-            name: "admit" if self._gates.peek(name).admits else "deny" for name in self._monitor.config.gates
+            "gates": {name: "admit" if decision.admits else "deny" for name, decision in decisions.items()},
+            "objections": {name: decision.objections for name, decision in decisions.items()},
         }
-        return json(msgspec.structs.asdict(reports.latest(self._monitor)) | {"gates": gates})
+        return json(msgspec.structs.asdict(reports.latest(self._monitor)) | gates)
+
+    async def _status_page(self, request: web.BaseRequest) -> web.Response:
+        return web.Response(body=await self._page.body(), headers=page.HEADERS)
 
     async def _healthz(self, request: web.BaseRequest) -> web.Response:
         return line("ok")
@@ -166,6 +179,12 @@ class Routes:
 
     async def _history(self, request: web.BaseRequest) -> web.StreamResponse:
         return await self.stream(request, self._monitor.store.history(await body(request, Query)), set())
+
+    async def _snapshot(self, request: web.BaseRequest) -> web.StreamResponse:
+        from agent.snapshots.taking import take
+
+        note = (await body(request, SnapshotRequest)).note
+        return await self.stream(request, take(self._gates, note), set())
 
     async def _act(self, request: web.BaseRequest) -> web.StreamResponse:
         act = getattr(self._operators, request.path.rpartition("/")[2])
