@@ -1,0 +1,88 @@
+"""Running `dcgmi diag` so that the diagnostic ends whenever we do."""
+
+import math
+import os
+import signal
+import time
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from checks import MISCONFIGURED, BaseSettings, Context, Outcome, ProbeError, Step
+from checks.readers.pci import nvidia_gpus
+
+_PR_SET_PDEATHSIG = 1
+_ABORT_SECONDS = 60  # dcgmi itself waits 25 s for a diagnostic to stop
+_OUTPUT_BYTES = 4 << 20
+
+
+class Settings(BaseSettings, frozen=True):
+    level: Literal[1, 2, 3, 4] = 3
+    require_tests: tuple[Annotated[str, Meta(min_length=1)], ...] | None = None
+    parameters: tuple[Annotated[str, Meta(pattern=r"^[^;=\x00]+\.[^;=\x00]+=[^;\x00]*$")], ...] = ()
+
+    @property
+    def required_tests(self) -> tuple[str, ...]:
+        if self.require_tests is not None:
+            return self.require_tests
+        return ("eud", "nvbandwidth") if self.level == 4 else ()
+
+
+class Said(Struct, frozen=True):
+    exit_code: int
+    stdout: str
+    stderr: str = ""
+
+
+class Observation(Struct, frozen=True):
+    outcome: Outcome[Said]
+    gpus_on_bus: int = 0
+    kept: str = ""
+
+
+async def probe(ctx: Context, settings: Settings) -> Observation:
+    argv = ["dcgmi", "diag", "--run", str(settings.level), "--json"]
+    if settings.parameters:
+        argv += ["--parameters", ";".join(settings.parameters)]
+    ctx.progress(f"level {settings.level}")
+    outcome = await ctx.call(run_dcgmi, (argv, ctx.remaining()))
+    kept = ""
+    if said := outcome.value:
+        kept = await ctx.keep("dcgmi-diag.txt", (said.stdout + said.stderr).encode())
+    return Observation(outcome, len(nvidia_gpus(ctx.paths.sysfs)), kept)
+
+
+def run_dcgmi(step: Step, given: tuple[list[str], float]) -> Said:
+    """The tests run in nv-hostengine, and go on if dcgmi is killed; on SIGTERM dcgmi stops them.
+
+    So dcgmi stays out of our process group, and the kernel sends it SIGTERM when we die. It inherits
+    the leases, which makes a prolog wait for the GPUs to be free.
+    """
+    import ctypes
+    import subprocess
+
+    argv, seconds = given
+    prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
+
+    def tie_to_us() -> None:
+        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
+        signal.alarm(math.ceil(seconds) + _ABORT_SECONDS)  # for one that does not react
+        if os.getppid() != parent:
+            os._exit(1)
+
+    # Not pipes: with us gone, a write would kill dcgmi before it has stopped the tests.
+    stdout, stderr = os.memfd_create("stdout"), os.memfd_create("stderr")
+    step("dcgmi diag")
+    try:
+        process = subprocess.Popen(
+            argv, stdout=stdout, stderr=stderr, close_fds=False, start_new_session=True, preexec_fn=tie_to_us
+        )
+    except OSError as error:
+        raise ProbeError(MISCONFIGURED("", f"cannot run dcgmi: {error.strerror}; install DCGM")) from None
+    while (exit_code := process.poll()) is None:
+        if os.fstat(stdout).st_size + os.fstat(stderr).st_size > _OUTPUT_BYTES:
+            raise RuntimeError("dcgmi flooded its output")
+        time.sleep(0.1)
+    return Said(
+        exit_code, *(os.pread(f, _OUTPUT_BYTES, 0).decode(errors="replace") for f in (stdout, stderr))
+    )
