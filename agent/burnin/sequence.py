@@ -1,0 +1,197 @@
+"""Running the stages in this process, one load at a time, under the burn-in's lease."""
+
+import asyncio
+import contextlib
+import math
+import os
+import signal
+import time
+from collections.abc import AsyncIterator
+
+from msgspec import Struct
+
+from agent import client, load, reports, results
+from agent.burnin import lease
+from agent.burnin.folder import Folder
+from agent.burnin.plan import AFTER, Stage
+from agent.burnin.progress import Progress
+from agent.burnin.results import CheckRun, Measurement, NodeResult, conclude
+from agent.children.leases import Holder, Note
+from agent.clock import iso
+from agent.context import ProbeContext, Run
+from agent.errors import UsageError
+from agent.monitor import Monitor
+from agent.results import Record
+from agent.state.overrides import Overrides
+from agent.state.store import Store
+from agent.threads import in_thread
+from checks import ProbeError
+from checks.contract.findings import worst
+
+INTERRUPTED = "it was interrupted"
+_UNFINISHED = "the burn-in was killed, or is still running"
+_STOPPING_SECONDS = 30.0  # DCGM takes up to 25 s to end a diagnostic
+_SPARE_SECONDS = 300.0  # for each stage, before the lease of a frozen burn-in lapses
+
+
+class Order(Struct, frozen=True):
+    stages: list[Stage]
+    rounds: int
+    node: str
+    job: str | None
+    output: str
+    config_file: str | None
+
+
+class Ending(Struct, frozen=True):
+    result: NodeResult
+    folder: str
+    unsaved: str
+
+
+class Sequence:
+    def __init__(self, monitor: Monitor, order: Order, progress: Progress) -> None:
+        self._monitor, self._order, self._progress = monitor, order, progress
+        self._stages = [stage for stage in order.stages if stage.runs]
+        self._runs: dict[str, list[CheckRun]] = {stage.name: [] for stage in order.stages}
+        self._id, self._started = results.new_run_id(), time.time()
+        self._uptime = time.monotonic()
+        stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(self._started))
+        self._folder = Folder(os.path.join(order.output, f"{order.node}-{stamp}-{self._id}"))
+        self._paused = monitor.overrides.pause is not None
+        monitor.despite_pause = True  # an operator may pause a node, repair it and burn it in
+        monitor.services.onlookers.append(progress.tell)
+
+    async def run(self) -> Ending:
+        """Raises UsageError, having run nothing, if the node is not free or the folder cannot be made."""
+        # Before the lease too: even a moment under it could turn a job's prolog away and drain the node.
+        if why := await self._obstacle():
+            raise UsageError(f"a burn-in needs an idle node, but {why}")
+        if (task := asyncio.current_task()) and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, task.cancel)
+        async with self._lease():
+            await self._folder.create()
+            try:
+                stopped = await self._rounds()
+            except asyncio.CancelledError:
+                stopped = INTERRUPTED
+            result = self._result(stopped, iso(time.time()))
+            await self._folder.save(result)
+            await self._see_children_out()
+        return Ending(result, self._folder.path, self._folder.problem)
+
+    @contextlib.asynccontextmanager
+    async def _lease(self) -> AsyncIterator[None]:
+        order, now = self._order, time.monotonic()
+        longest = sum(_SPARE_SECONDS + sum(s.timeout_seconds for s in stage.specs) for stage in self._stages)
+        deadline = now + _SPARE_SECONDS + order.rounds * longest
+        taken = self._monitor.services.leases.try_take(
+            lease.RESOURCE, Note("burn-in", order.job, now), deadline
+        )
+        if isinstance(taken, Holder):
+            raise UsageError(f"a burn-in needs an idle node, but {lease.denial(taken.note).detail}")
+        try:
+            taken.note(os.getpid(), "")
+            await self._tell_agent()
+            yield
+        finally:
+            taken.release()
+            await self._tell_agent()
+
+    async def _tell_agent(self) -> None:
+        """It honours the lease untold, but would be slower to look at the node again."""
+        with contextlib.suppress(UsageError):
+            await in_thread(client.post, self._order.config_file, "/v1/burnin")
+
+    async def _rounds(self) -> str:
+        """Why it stopped early; empty if it did not."""
+        await self._folder.save(self._result(_UNFINISHED))
+        await load.make_way(self._monitor.services.leases, None, _STOPPING_SECONDS)
+        for number in range(1, self._order.rounds + 1):
+            for stage in self._stages:
+                if why := await self._obstacle():
+                    return why
+                with self._progress.showing(stage, number):
+                    await self._run_stage(stage, number)
+                ran = [run for run in self._runs[stage.name] if run.round == number]
+                self._progress.finished(conclude(stage, ran, 1, ""))
+                await self._folder.save(self._result(_UNFINISHED))
+        return ""
+
+    async def _run_stage(self, stage: Stage, number: int) -> None:
+        monitor, job, runs = self._monitor, self._order.job, self._runs[stage.name]
+        raw = monitor.services.evidence_folder = self._folder.raw(stage.name, number)
+        if not stage.specs[0].check.active:
+            report = await reports.check(monitor, stage.specs, named=False, budget=None, job=job)
+            runs += [CheckRun(number, result) for result in report.checks if result.name in monitor.slots]
+            for spec in stage.specs:
+                if record := monitor.slots[spec.name].record:
+                    await self._folder.keep(raw, record)
+            return
+        for spec in stage.specs:
+            monitor.store.put(
+                f"checkpoint/{spec.key}", None
+            )  # or this round would report the last one's test
+            record = await monitor.run_once(spec, Run(job=job, id=self._id))
+            runs.append(CheckRun(number, record.result, _measurements(record)))
+            await self._folder.keep(raw, record)
+
+    async def _obstacle(self) -> str:
+        monitor, config = self._monitor, self._monitor.config
+        pause, was_paused = Overrides.load(Store(config.paths.state_dir)).pause, self._paused
+        self._paused = pause is not None
+        if pause and not was_paused:
+            return f"the node was paused {pause}"
+        if not self._stages:
+            return ""
+        deadline = time.monotonic() + config.slurm.timeout_seconds + config.agent.budget_seconds
+        context = ProbeContext(monitor.services, Run(job=self._order.job), self._stages[0].specs[0], deadline)
+        try:
+            return await monitor.jobs.in_the_way(context, config.slurm)
+        except ProbeError as error:
+            return f"jobs cannot be looked for: {error.finding.detail}"
+        finally:
+            context.close()
+
+    async def _see_children_out(self) -> None:
+        """They have been killed, but a GPU or a drive is free only once they are gone."""
+        leases, deadline = self._monitor.services.leases, time.monotonic() + _STOPPING_SECONDS
+        with contextlib.suppress(asyncio.CancelledError):  # a second interrupt ends the wait
+            while ours := [
+                h.note.check for h in leases.holders() if h.stuck and h.note.since >= self._uptime
+            ]:
+                if time.monotonic() > deadline:
+                    self._progress.say(f"a process of {ours[0]} will not end; see healthctl status")
+                    return
+                await asyncio.sleep(0.1)
+
+    def _result(self, stopped: str, finished_at: str | None = None) -> NodeResult:
+        order = self._order
+        stages = [conclude(stage, self._runs[stage.name], order.rounds, stopped) for stage in order.stages]
+        found = [run.result for stage in stages for run in stage.runs]
+        unjudged = [
+            stage.name
+            for stage in stages
+            if not any(run.result.status in ("pass", "warn", "fail") for run in stage.runs)
+        ]
+        return NodeResult(
+            node=order.node,
+            run_id=self._id,
+            job=order.job,
+            started_at=iso(self._started),
+            started=self._started,
+            finished_at=finished_at,
+            stopped=stopped if finished_at else "",
+            rounds=order.rounds,
+            status=worst(stage.status for stage in stages),
+            stages=stages,
+            not_covered=sorted({*results.report(found, self._id).not_covered, *unjudged} - {AFTER}),
+        )
+
+
+def _measurements(record: Record) -> list[Measurement]:
+    return [
+        Measurement(sample.metric.name, sample.labels, sample.value)
+        for sample in record.samples
+        if sample.metric.kind == "gauge" and math.isfinite(sample.value)
+    ]

@@ -1,0 +1,115 @@
+"""A burn-in, and the table of many, for a terminal or a log."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from agent import display
+from agent.burnin.merge import Cell, Row, Table
+from agent.burnin.plan import Stage
+from agent.burnin.results import NodeResult
+from agent.text import printable
+from checks import Finding
+from checks.contract.findings import STATUSES
+from checks.contract.judging import plain
+
+Line = list[tuple[str, str]]  # pieces of text, each with the status that colours it, or none
+
+
+def show_plan(stages: list[Stage], *, as_json: bool) -> None:
+    rows = {
+        stage.name: {
+            "required": stage.required,
+            "runs": [spec.name for spec in stage.specs] if stage.runs else [],
+            "why_not": ""
+            if stage.runs
+            else "left out"
+            if stage.required and not stage.chosen
+            else stage.why_not,
+        }
+        for stage in stages
+    }
+    if as_json:
+        display.print_json(rows)
+        return
+    for stage in stages:
+        what = (
+            f"runs {', '.join(spec.name for spec in stage.specs)}"
+            if stage.runs
+            else rows[stage.name]["why_not"]
+        )
+        print(f"{stage.name:{max(map(len, rows))}}  {'required' if stage.required else 'optional'}  {what}")
+
+
+def show_node(result: NodeResult) -> None:
+    if display.on_terminal():
+        from agent.display import terminal
+
+        terminal.show_report(plain(result) | {"checks": plain(result.stages)}, coverage=True)
+        return
+    width = max(len(stage.name) for stage in result.stages)
+    for stage in result.stages:
+        lines = [line for f in stage.findings for line in _told(f)] + [stage.summary] * bool(stage.summary)
+        for index, line in enumerate(lines or [""]):
+            head = "" if index else f"{stage.status.upper():5}  {stage.name}"
+            print(f"{head:{width + 7}}  {printable(line)}".rstrip())
+    print(f"\n{result.node}: {result.status.upper()}")
+    if result.not_covered:
+        print(f"not covered: {', '.join(result.not_covered)}")
+
+
+def show_table(table: Table) -> None:
+    lines = [[(printable(text), status) for text, status in line] for line in _table_lines(table)]
+    if not display.on_terminal():
+        for line in lines:
+            print("".join(text for text, _ in line).rstrip())
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    from agent.display.terminal import COLOURS
+
+    console = Console(highlight=False, soft_wrap=True)
+    for line in lines:
+        console.print(Text.assemble(*((text, COLOURS.get(status, "")) for text, status in line)))
+
+
+def label(cell: Cell | None) -> str:
+    return cell.status.upper() + "*" * cell.outlier if cell else "-"
+
+
+def troubles(row: Row) -> list[tuple[str, Finding]]:
+    """A node's findings, each with its stage."""
+    staged = [(name, finding) for name, cell in row.stages.items() for finding in cell.findings]
+    return [each for each in [*(("", f) for f in row.findings), *staged] if each[1].status != "pass"]
+
+
+def tally(rows: Iterable[Row]) -> str:
+    counts = Counter(row.status for row in rows)
+    parts = ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
+    return f"{counts.total()} node{'s' * (counts.total() != 1)}: {parts}"
+
+
+def _table_lines(table: Table) -> Iterator[Line]:
+    header = ["node", "result", *table.stages]
+    widths = [max(4, *(len(row.node) for row in table.nodes)), *(max(len(name), 6) for name in header[1:])]
+    yield [(f"{name:{width}}  ", "") for name, width in zip(header, widths, strict=True)]
+    for row in table.nodes:
+        cells = [row.stages.get(name) for name in table.stages]
+        texts = [(row.node, ""), (row.status.upper(), row.status)]
+        texts += [(label(cell), cell.status if cell else "") for cell in cells]
+        yield [(f"{text:{width}}  ", status) for (text, status), width in zip(texts, widths, strict=True)]
+    for row in table.nodes:
+        for index, (stage, finding) in enumerate(troubles(row)):
+            if index == 0:
+                yield from ([], [(row.node, "")])
+            text, action = _told(finding)
+            yield [(f"  {stage}: " if stage else "  ", ""), (text, finding.status)]
+            yield [(f"    {action}", "")]
+    marked = any(cell.outlier for row in table.nodes for cell in row.stages.values())
+    yield from ([], [(tally(table.nodes), table.status), ("; * marks an outlier" * marked, "")])
+    if table.not_covered:
+        yield [(f"not covered on some or all nodes: {', '.join(table.not_covered)}", "skip")]
+
+
+def _told(finding: Finding) -> list[str]:
+    return [str(finding)] if finding.status == "pass" else [str(finding), f"-> {finding.action}"]
