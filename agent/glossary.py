@@ -33,7 +33,14 @@ def sections(*, with_plugins: bool = True) -> list[Section]:
     checks = {name: built_in(name) for name in built_in_types()}
     if with_plugins:
         checks |= {n: plugins.stand_in(at, {})[0] for n, at in plugins.installed().items() if n not in checks}
-    found = [_section(name, check.description, check.codes) for name, check in checks.items()]
+    # A check's first code is its own. One that it passes on from another check is listed there alone.
+    own_codes = {check.codes[0].name for check in checks.values() if check.codes}
+    found = [
+        _section(
+            name, c.description, (*c.codes[:1], *(code for code in c.codes[1:] if code.name not in own_codes))
+        )
+        for name, c in checks.items()
+    ]
     own = _section("agent", "The agent itself, its runner and its operators.", reasons.CODES)
     own.reasons.append(_AGENT_DOWN)
     return [*found, own]
