@@ -40,7 +40,7 @@ def figures(stage: StageResult) -> dict[Quantity, float]:
     values: dict[Quantity, list[float]] = {}
     for run in stage.runs:
         for each in run.measurements:
-            if each.name in _RATES or stage.name not in LOADS:
+            if each.name in _RATES or (stage.name not in LOADS and each.name != "command_exit_code"):
                 labels = tuple(sorted(item for item in each.labels.items() if item[0] not in _NAMES_A_PART))
                 values.setdefault(Quantity(run.result.name, each.name, labels), []).append(each.value)
     return {q: min(seen) if q.metric in _RATES else statistics.median(seen) for q, seen in values.items()}
