@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
 _ESCAPE = re.compile(rb"\\([0-3][0-7]{2})")
+_POINT_AND_TYPE = re.compile(rb"^(?:[^ \n]+ ){4}([^ \n]+) .*? - ([^ \n]+)", re.MULTILINE)
 
 
 class MountTableError(Exception):
@@ -63,6 +64,13 @@ def mount_holding(table: bytes, path: str) -> Mount | None:
     """The mount that a walk to `path` ends on, were there no symlinks."""
     path = normal(path)
     return _visible(_on_the_way(table, path))
+
+
+def visible_mounts(table: bytes, wanted: Callable[[str, str], bool]) -> list[Mount]:
+    """The topmost mount at each point where one is `wanted(point, fstype)`, unless another covers the point."""
+    listed = [(_text(point), _text(fstype)) for point, fstype in _POINT_AND_TYPE.findall(table)]
+    found = {point: mount_holding(table, point) for point, fstype in listed if wanted(point, fstype)}
+    return [mount for point, mount in found.items() if mount and mount.point == point]
 
 
 def _on_the_way(table: bytes, path: str) -> list[Mount]:
