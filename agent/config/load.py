@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from agent.config import files
+from agent.config import files, presets
 from agent.config.files import ConfigError
 from agent.config.schema import AgentTable, Config, GateTable, PathsTable, SlurmTable, Spec
 from agent.config.specs import NAME, build_spec, type_of
@@ -40,7 +40,7 @@ def load(named: str | None) -> Config:
 
 def build(documents: list[Document], only: Sequence[str] = ()) -> Config:
     """With `only`, the config of a command that names those checks: they run, and no others."""
-    merged, origins = files.merge(documents)
+    merged, origins = files.merge(presets.laid_beneath(documents))
     tables = Tables(origins)
     for key in merged:
         if key in AgentTable.__struct_fields__:

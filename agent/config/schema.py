@@ -12,6 +12,7 @@ Duration = Annotated[float, Meta(ge=0, le=366 * 86400)]
 
 
 class AgentTable(BaseSettings, frozen=True):
+    preset: str | None = None
     listen: str = "127.0.0.1:19400"
     interval_seconds: Seconds = 30
     budget_seconds: Seconds = 15
