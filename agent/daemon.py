@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import faulthandler
 import gc
 import logging
 import os
@@ -17,7 +18,7 @@ from agent.config.files import ConfigError
 from agent.config.load import load
 from agent.config.schema import Config
 from agent.gates import Gates
-from agent.http import listeners
+from agent.http import credentials, listeners
 from agent.http.routes import Routes
 from agent.monitor import Monitor
 from agent.operators import Operators
@@ -33,6 +34,7 @@ from checks import Finding
 log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 2.0  # for requests in flight at a stop
+_LAST_GATE_SECONDS = 16.0  # under the unit's TimeoutStopSec
 _REBIND_SECONDS = 5.0
 
 
@@ -61,16 +63,13 @@ class Daemon:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stopping.set)
         loop.add_signal_handler(signal.SIGHUP, lambda: self._tasks.start(self._reload()))
-        self._tcp.token, self._tcp.tls = (
-            listeners.read_token(config.agent),
-            listeners.tls_context(config.agent),
-        )
-        inherited = {listener.family == socket.AF_UNIX: listener for listener in self._systemd.sockets}
+        self._tcp.token, self._tcp.tls = credentials.read(config.agent)
+        activated, port = self._systemd.unix_listener, self._systemd.tcp_listener(config.agent.listen)
         local = listeners.SocketServer(self._routes)
-        local.start(inherited.get(True) or listeners.bind_unix(config.paths.socket))
+        local.start(activated or listeners.bind_unix(config.paths.socket))
         log.info("healthctl %s is listening on %s", __version__, config.paths.socket)
-        if config.agent.listen or False in inherited:
-            self._tasks.start(self._serve_tcp(inherited.get(False)))
+        if config.agent.listen or port:
+            self._tasks.start(self._serve_tcp(port))
         self._adopt(config, rejection)
         self._tasks.start(self._slurm.follow())
         for finding in monitor.store.findings():
@@ -82,10 +81,12 @@ class Daemon:
 
         await stopping.wait()
         self._systemd.notify("STOPPING=1")
-        if True not in inherited:
+        if not activated:
             with contextlib.suppress(OSError):
                 os.unlink(config.paths.socket)
-        await local.stop(_DRAIN_SECONDS)
+        # With a successor to take the queue, a restart need fail no gate request, not even a slow one.
+        gate_seconds = _LAST_GATE_SECONDS if activated else 0
+        await asyncio.gather(*(server.stop(_DRAIN_SECONDS, gate_seconds) for server in (local, self._tcp)))
         monitor.on_change.clear()
         self._tasks.cancel()
         await monitor.store.flush()
@@ -108,7 +109,7 @@ class Daemon:
             before = self._monitor.config
             try:
                 config = await in_thread(load, self._config_file)
-                token, tls = listeners.read_token(config.agent), listeners.tls_context(config.agent)
+                token, tls = credentials.read(config.agent)
             except ConfigError as error:
                 self._monitor.notice(CONFIG_REJECTED, last_good.rejection(error))
             else:
@@ -128,6 +129,7 @@ class Daemon:
         while listener is None:
             try:
                 listener = await in_thread(listeners.bind_tcp, listen)
+                self._systemd.keep(listener, listen)
             except OSError as error:
                 cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
                 self._monitor.notice(
@@ -138,7 +140,7 @@ class Daemon:
         host, port = listener.getsockname()[:2]
         url = f"{'https' if self._tcp.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
         log.info("status page %s/  metrics %s/metrics  gate %s/gate/prolog", url, url, url)
-        await self._tcp.serve(listener)
+        self._tcp.start(listener)
 
     async def _feed_watchdog(self) -> None:
         while True:
@@ -156,6 +158,8 @@ class Daemon:
 def serve(config_file: str | None) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the loop takes it over
     systemd = Systemd()
+    if systemd.watchdog_seconds:
+        faulthandler.enable()  # the watchdog's SIGABRT then logs where we froze
     config_file = config_file and os.path.abspath(config_file)
     if named := os.environ.get("HEALTHCTL_CONFIG"):
         os.environ["HEALTHCTL_CONFIG"] = os.path.abspath(named)

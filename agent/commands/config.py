@@ -18,13 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from agent.config.load import load
     from agent.config.show import as_toml, effective
+    from agent.http import credentials
 
     config = load(arguments.file or arguments.config)
-    if config.agent.token_file or config.agent.tls_cert_file:
-        from agent.http import listeners
-
-        listeners.read_token(config.agent)
-        listeners.tls_context(config.agent)
+    credentials.read(config.agent)
     files = [file for file, _ in config.documents]
     if arguments.action == "validate" and arguments.json:
         display.print_json({"valid": True, "files": files, "checks": list(config.checks)})

@@ -2,24 +2,25 @@
 
 import asyncio
 import contextlib
-import functools
 import hmac
 import logging
+import math
 import os
 import socket
 import ssl
 import stat
+from typing import Any
 
 from aiohttp import web
 
-from agent.config.files import ConfigError, split_address
-from agent.config.schema import AgentTable
+from agent.config.files import split_address
 from agent.errors import UsageError
 from agent.http.routes import Routes, line
 
 MAX_CONNECTIONS = 64  # on TCP; one more evicts the one that has gone longest without a request
 MAX_UNANSWERED_BYTES = 32 << 10  # that a TCP client may send ahead of its replies
 _IDLE_SECONDS = 120
+_QUIET_SECONDS = 1.0
 
 # A client's bad request is the client's affair, and would let any job fill the log.
 _quiet = logging.Logger("http", logging.CRITICAL)
@@ -38,7 +39,7 @@ def bind_unix(path: str) -> socket.socket:
             os.umask(mask)
         listener.listen(1024)
     except OSError as error:
-        raise UsageError(f"cannot listen on {path}: {error.strerror}; see paths.socket") from None
+        raise UsageError(f"cannot listen on {path}: {error.strerror or error}; see paths.socket") from None
     return listener
 
 
@@ -62,101 +63,126 @@ def bind_tcp(listen: str) -> socket.socket:
     )
 
 
-def read_token(agent: AgentTable) -> bytes | None:
-    if not agent.token_file:
-        return None
-    try:
-        with open(agent.token_file, "rb") as file:
-            token = file.read().strip()
-    except OSError as error:
-        raise ConfigError(f"agent.token_file: {agent.token_file}: {error.strerror}") from None
-    if not token:
-        raise ConfigError(f"agent.token_file: {agent.token_file} is empty")
-    return token
+class _Server:
+    """Accepts by hand, so that a stop can leave the listener's queue to our successor."""
 
-
-def tls_context(agent: AgentTable) -> ssl.SSLContext | None:
-    if not agent.tls_cert_file:
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(agent.tls_cert_file, agent.tls_key_file, password=b"")
-    except OSError as error:
-        files = f"{agent.tls_cert_file} and {agent.tls_key_file}"
-        raise ConfigError(f"agent.tls_cert_file: cannot load {files}: {error.strerror or error}") from None
-    return context
-
-
-class SocketServer:
-    def __init__(self, routes: Routes) -> None:
-        handler = functools.partial(routes.handle, trusted=True)
-        self._http = web.Server(handler, access_log=None, logger=_quiet)
+    def __init__(self, **options: Any) -> None:
+        self._http = web.Server(self._answer, access_log=None, logger=_quiet, **options)
         self._listener: socket.socket | None = None
-        self._arrivals: set[asyncio.Task[object]] = set()
+        self._arrivals: set[asyncio.Task[Any]] = set()
+        self._requests: dict[asyncio.Task[Any] | None, tuple[float, bool]] = {}  # its start; is it a gate's
+        self._last_heard = -math.inf
 
     def start(self, listener: socket.socket) -> None:
         self._listener = listener
         listener.setblocking(False)
-        asyncio.get_running_loop().add_reader(listener, self._accept, listener)
+        self._listen()
 
-    def _accept(self, listener: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
-        with contextlib.suppress(OSError):
-            arrival = loop.create_task(loop.connect_accepted_socket(self._http, listener.accept()[0]))
-            self._arrivals.add(arrival)
-            arrival.add_done_callback(self._arrivals.discard)
-
-    async def stop(self, seconds: float) -> None:
-        """Stop accepting, and let clients that were accepted be answered. The rest wait for our successor."""
+    async def stop(self, seconds: float, gate_seconds: float = 0) -> None:
+        """Stop accepting, and give those accepted `seconds`, or a gate until it is `gate_seconds` old."""
         loop = asyncio.get_running_loop()
         if self._listener:
             loop.remove_reader(self._listener)
-        deadline = loop.time() + seconds
-        while (self._arrivals or self._http.connections) and loop.time() < deadline:  # noqa: ASYNC110
+            self._listener.close()
+            self._listener = None
+        began = loop.time()
+        while self._is_needed(loop.time(), began, seconds, gate_seconds):  # noqa: ASYNC110
             await asyncio.sleep(0.005)
 
+    def _is_needed(self, now: float, began: float, seconds: float, gate_seconds: float) -> bool:
+        if any(gate and now < min(start, began) + gate_seconds for start, gate in self._requests.values()):
+            return True
+        # A client may have yet to send its request or read its reply, but an idle one is not waited for.
+        connected = self._arrivals or self._http.connections
+        talking = self._requests or (connected and now < self._last_heard + _QUIET_SECONDS)
+        return bool(talking) and now < began + seconds
 
-class TcpServer:
-    """Accepts by hand, so that connections count against the limit before a TLS handshake too."""
+    def _listen(self) -> None:
+        if self._listener:
+            asyncio.get_running_loop().add_reader(self._listener, self._accept, self._listener)
+
+    def _rest(self, seconds: float) -> None:
+        if self._listener:
+            asyncio.get_running_loop().remove_reader(self._listener)
+            asyncio.get_running_loop().call_later(seconds, self._listen)
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            connection = listener.accept()[0]
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError:  # out of descriptors, and the listener stays readable
+            self._rest(0.1)
+            return
+        self._last_heard = asyncio.get_running_loop().time()
+        arrival = self._admit(connection)
+        self._arrivals.add(arrival)
+        arrival.add_done_callback(self._arrivals.discard)
+
+    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        self._requests[task] = loop.time(), request.path.startswith("/gate/")
+        try:
+            response = await self._handle(request)
+        finally:
+            del self._requests[task]
+            self._last_heard = loop.time()
+        if self._listener is None:
+            response.force_close()  # so that its next request goes to our successor
+        return response
+
+    def _admit(self, connection: socket.socket) -> "asyncio.Task[Any]":
+        raise NotImplementedError
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        raise NotImplementedError
+
+
+class SocketServer(_Server):
+    def __init__(self, routes: Routes) -> None:
+        super().__init__()
+        self._routes = routes
+
+    def _admit(self, connection: socket.socket) -> "asyncio.Task[Any]":
+        loop = asyncio.get_running_loop()
+        return loop.create_task(loop.connect_accepted_socket(self._http, connection))
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        return await self._routes.handle(request, trusted=True)
+
+
+class TcpServer(_Server):
+    """Connections count against the limit from the start, before any TLS handshake."""
 
     def __init__(self, routes: Routes) -> None:
-        self.token: bytes | None = None
-        self.tls: ssl.SSLContext | None = None
-        self._routes = routes
-        self._http = web.Server(
-            self._handle,
-            access_log=None,
-            logger=_quiet,
+        super().__init__(
             keepalive_timeout=_IDLE_SECONDS,
             lingering_time=0,
             max_line_size=2048,
             max_field_size=4096,
             handler_cancellation=True,
         )
+        self.token: bytes | None = None
+        self.tls: ssl.SSLContext | None = None
+        self._routes = routes
         self._clients: dict[_Client, None] = {}  # the longest quiet first
 
-    async def serve(self, listener: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
-        listener.setblocking(False)
-        with listener:
-            while True:
-                try:
-                    connection, _ = await loop.sock_accept(listener)
-                except OSError:
-                    await asyncio.sleep(0.1)
-                    continue
-                if len(self._clients) >= MAX_CONNECTIONS:
-                    next(iter(self._clients)).evict()
-                client = _Client(self._http(), self._clients)
-                client.arrival = loop.create_task(client.connect(connection, self.tls))
-                await asyncio.sleep(0.001)  # a flood of connections leaves the loop time for the socket
+    def _admit(self, connection: socket.socket) -> "asyncio.Task[Any]":
+        if len(self._clients) >= MAX_CONNECTIONS:
+            next(iter(self._clients)).evict()
+        client = _Client(self._http(), self._clients)
+        client.arrival = asyncio.create_task(client.connect(connection, self.tls))
+        self._rest(0.001)  # a flood of connections leaves the loop time for the socket
+        return client.arrival
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if self.token and request.path != "/healthz":
-            offered = request.headers.get("Authorization", "").encode(errors="replace")
-            if not hmac.compare_digest(offered, b"Bearer " + self.token):
+            scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
+            matches = hmac.compare_digest(offered.strip().encode(errors="replace"), self.token)
+            if not (matches and scheme.lower() == "bearer"):
                 refusal = line("a bearer token is needed", 401)
                 refusal.headers["WWW-Authenticate"] = "Bearer"
+                refusal.force_close()  # or it could ask without pause
                 return refusal
         client = request.transport and request.transport.get_protocol()
         if isinstance(client, _Client):
