@@ -1,0 +1,1 @@
+"""Putting healthctl on a node (`setup`), and examining the result (`doctor`)."""
