@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+DIST ?= dist
 BIN := $(VENV)/bin
 
-.PHONY: run test test-gpu lint lab docs dashboards examples screenshot clean
+.PHONY: run test test-gpu lint lab deb docs dashboards examples screenshot clean
 
 run: $(VENV)/.run  ## Start the agent in the foreground
 	$(BIN)/healthctl serve
@@ -33,6 +34,9 @@ examples: $(VENV)/.test  ## Take the example snapshots again
 
 screenshot: $(VENV)/.test  ## Write docs/status-page.png; needs chromium
 	$(BIN)/python -m examples.snapshots.screenshot
+
+deb: | $(BIN)/python  ## A package for this machine's Debian release, in dist/
+	packaging/deb/assemble $(BIN)/python $(DIST)
 
 clean:
 	rm -rf .venv* .lab build dist .*_cache .hypothesis
