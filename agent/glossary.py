@@ -11,6 +11,8 @@ from checks import Code, Reason
 from checks.catalog import ALIASES, built_in, built_in_types
 
 _MARKER = re.compile(r"(\w*)\[(\w+)\]")
+# 79, Xid 79, or the driver's whole line.
+_XID = re.compile(r"(?:.*?\b(S?XID)(?: \([^)]*\):)?[ _-]*)?(\d{1,9})\b", re.ASCII)
 # The prolog's own word, for when no part of healthctl can run.
 _AGENT_DOWN = Reason(
     "AGENT_DOWN",
@@ -53,8 +55,7 @@ def look_up(text: str) -> list[Section]:
         return everything
     if named := [s for s in everything if s.name == ALIASES.get(word.lower(), word.lower())]:
         return named
-    marker = _MARKER.search(word.upper())
-    code, name = (marker[1], marker[2]) if marker else ("", word.upper().replace("XID ", ""))
+    code, name = _code_and_name(word.upper(), text.strip().upper())
     for section in everything:
         listed = [r for r in section.reasons if code in ("", r.code) and name in (r.name, r.code)]
         open_ended = [c for c in section.codes if c.name == code and not listed and c.knows(name)]
@@ -85,13 +86,24 @@ def markdown() -> str:
     return "\n".join(lines) + "\n"
 
 
+def _code_and_name(word: str, text: str) -> tuple[str, str]:
+    if marker := _MARKER.search(word):
+        return marker[1], marker[2]
+    if xid := _XID.match(text):
+        return f"{xid[1] or ('SXID' if len(xid[2]) == 5 else 'XID')}_ERROR", str(int(xid[2]))
+    return "", word
+
+
 def _section(name: str, description: str, codes: tuple[Code, ...]) -> Section:
     return Section(name, description, codes, [reason for code in codes for reason in code.reasons.values()])
 
 
 def _unlisted(code: Code, name: str) -> Reason:
-    action = "The finding's own detail, status and remedy apply; see healthctl status."
-    return Reason(code.name, name, "This one is not in the check's table.", action, "warn")
+    meaning, action = code.about_unlisted or (
+        "This one is not in the check's table.",
+        "The finding's own detail, status and remedy apply; see healthctl status.",
+    )
+    return Reason(code.name, name, meaning, action, "warn")
 
 
 def _cell(text: str) -> str:

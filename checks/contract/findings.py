@@ -67,6 +67,7 @@ class Code(Struct):
     name: str
     unlisted: str | None = None
     reasons: dict[str, Reason] = {}
+    about_unlisted: tuple[str, str] | None = None  # their meaning and remedy, for `healthctl explain`
 
     def reason(
         self,

@@ -6,8 +6,23 @@ from checks import Code, Reason, Status
 from checks.contract.findings import Repair
 from checks.readers.kernel_events import declare_loss, declare_overflow
 
-XID = Code("XID_ERROR", unlisted=r"\d+")
-SXID = Code("SXID_ERROR", unlisted=r"\d+")
+_LOOK_UP = "Look the number up in NVIDIA's Xid catalog, and rate it with severity."
+XID = Code(
+    "XID_ERROR",
+    unlisted=r"\d+",
+    about_unlisted=(
+        "An Xid that healthctl has no entry for. It warns unless NVML asks for a recovery.",
+        _LOOK_UP,
+    ),
+)
+SXID = Code(
+    "SXID_ERROR",
+    unlisted=r"\d+",
+    about_unlisted=(
+        "An error of an NVSwitch. It fails when its line says Fatal, and otherwise warns.",
+        "Power-cycle the node if it was fatal. NVIDIA's Fabric Manager guide lists the numbers.",
+    ),
+)
 
 
 class Remedy(NamedTuple):
@@ -170,4 +185,4 @@ def remedy(code: str, name: str, status: Status) -> Remedy:
         return Remedy(status, "Deal with the Xid that caused it.")
     if name in NVLINK5:
         return LINK
-    return Remedy(status, "Look the number up in NVIDIA's Xid catalog, and rate it with severity.")
+    return Remedy(status, _LOOK_UP)
