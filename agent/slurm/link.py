@@ -78,17 +78,21 @@ class Link:
             return step
 
     async def _step(self) -> Step:
-        monitor, slurm = self._monitor, self._monitor.config.slurm
-        decision = (await self._gates.consult(GATE)).decision
+        monitor, config = self._monitor, self._monitor.config
+        slurm, decision = config.slurm, (await self._gates.consult(GATE)).decision
         if not monitor.config.agent.enforce:
             would = f"; would drain: {decision.objections[0].finding}" if decision.objections else ""
             return Step("leave", f"observing only{would}")
         node = await commands.read_node(self._brood(), slurm)
         ours = marker_in(node.reason) is not None or await self._is_our_prolog_error(node)
         backing_out = await self._guard(node)
+        if monitor.config is not config:  # a check that it added has no result yet
+            return Step("wait", "the config was reloaded meanwhile")
         decision = self._gates.peek(GATE)  # the calls above took time
-        if ours and self.episode is None:  # drained by the prolog, or before the state was lost
-            self.episode = Episode(needs_validate=self._blames_a_gpu(node.reason))
+        for_a_gpu = self._blames_a_gpu(node.reason)
+        if ours:  # perhaps by the prolog with no agent running, so that the reason is all there is to go by
+            self.episode = self.episode or Episode()
+            self.episode.needs_validate |= for_a_gpu and not self.episode.validated
         self.observe(decision)
         denials = decision.denials
         situation = Situation(
@@ -96,7 +100,8 @@ class Link:
             ours,
             denials[0].finding.marker if denials else None,
             slurm.undrain_after_seconds if backing_out else self.open_for(),
-            bool(self.episode and self.episode.needs_validate and not backing_out),
+            # The guard excuses the fault that it has tripped for, and no earlier one.
+            bool(self.episode and self.episode.needs_validate and not (backing_out and for_a_gpu)),
             self._wants_reboot(denials),
         )
         move, why = plan(slurm, situation)
@@ -136,7 +141,7 @@ class Link:
             )
         answer = await self._gates.ask("validate", act=True)
         if self.episode and answer.decision.admits:
-            self.episode.needs_validate = False
+            self.episode.needs_validate, self.episode.validated = False, True
             return Step("validate", "it admits")
         first, last = _VALIDATE_RETRY_SECONDS
         self._validate_wait = min(2 * self._validate_wait or first, last)

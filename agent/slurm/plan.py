@@ -19,6 +19,7 @@ class Episode(Struct):
 
     open_since: Moment | None = None
     needs_validate: bool = False
+    validated: bool = False  # so the drain reason, which is older, asks for no more
     counted: bool = False  # toward REPEAT_OFFENDER
     rebooted: bool = False
 
