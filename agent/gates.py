@@ -22,6 +22,8 @@ from checks.contract.findings import STALE
 
 log = logging.getLogger(__name__)
 
+_LEAST_USEFUL_SECONDS = 1.0  # with less, a probe would only time out
+
 Ran = Mapping[str, Record | None]  # the checks that a request ran; None for one that gave nothing in time
 
 
@@ -73,22 +75,34 @@ class Gates:
         leases = monitor.services.leases
         stuck = await load.make_way(leases, job, gate.budget_seconds) if act else load.left_behind(leases)
         # Only now, since the load that gave way may have had checks suspended.
-        slots, now = self._slots(gate), monitor.clock.now()
-        due = [slot.spec.name for slot in slots if self._is_due(slot, gate, now)]
-        run.urgent = not gate.afresh and any(slot.record and slot.covers < slot.needs for slot in slots)
-        ran: dict[str, Record | None] = dict.fromkeys(due)
-        ran |= await monitor.run(due, run)
+        ran = await self._refresh(gate, run, self._slots(gate))
+        ran |= await self._catch_up(gate, run) if ran else {}
         # After the passive checks: loading a GPU that is known to be bad teaches nothing.
         if act and gate.run and not stuck and self._decide(gate, ran, None, passive_only=True).admits:
             ran |= dict.fromkeys(gate.run)
             ran |= await self._run_active(gate, run)
             stuck = await load.make_way(leases, job, run.started + gate.budget_seconds - time.monotonic())
+            ran |= await self._catch_up(gate, run)
         return Answer(name, run.id, self._decide(gate, ran, stuck))
 
     def peek(self, name: str) -> Decision:
         """The decision from memory, starting nothing. A result that is being renewed still counts."""
         gate = self.monitor.config.gates[name]
         return self._decide(gate, None, load.left_behind(self.monitor.services.leases))
+
+    async def _refresh(self, gate: GateTable, run: Run, slots: list[Slot]) -> dict[str, Record | None]:
+        now = self.monitor.clock.now()
+        due = [slot.spec.name for slot in slots if self._is_due(slot, gate, now)]
+        run.urgent = not gate.afresh and any(slot.record and slot.covers < slot.needs for slot in slots)
+        return dict.fromkeys(due) | await self.monitor.run(due, run)
+
+    async def _catch_up(self, gate: GateTable, run: Run) -> dict[str, Record | None]:
+        """Renew what an event or a reload voided while the gate waited. Once only, since a storm has no end."""
+        if time.monotonic() > run.started + gate.budget_seconds - _LEAST_USEFUL_SECONDS:
+            return {}
+        await self.monitor.services.events.take_in()
+        again = Run(run.budget, run.job, id=run.id, started=run.started)  # with none of the old readings
+        return await self._refresh(gate, again, [s for s in self._slots(gate) if s.covers < s.needs])
 
     async def _run_active(self, gate: GateTable, run: Run) -> dict[str, Record]:
         records: dict[str, Record] = {}

@@ -87,7 +87,8 @@ class Monitor:
                 continue
             slot = self.slots[name] = Slot(spec, next(self._ticks))
             if spec.check.active:
-                slot.record = self.store.get(f"verdict/{spec.key}", Record)
+                stored = self.store.get(f"verdict/{spec.key}", Record)
+                slot.record = stored and results.rated_anew(spec, stored)
             elif old and old.spec.key == spec.key:
                 slot.record = old.record
         for name, slot in before.items():
@@ -248,7 +249,10 @@ class Monitor:
             self.store.put(f"verdict/{spec.key}", record)
         slot.record, slot.covers = record, tick
         self.last_run_id = run.id
-        self.standings.note(spec.key, result.findings, record.at)
+        if spec.check.active and result.status == "skip":
+            self.standings.forget(spec.key)  # else `required` would be met, by way of grace
+        else:
+            self.standings.note(spec.key, result.findings, record.at)
         if before is None or before.result.signature != result.signature:
             slot.changed = next(self._ticks)
             self._tell(spec, result, run)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from agent.clock import Moment, iso
 from agent.config.schema import Spec
@@ -71,6 +71,14 @@ def record(spec: Spec, verdict: Verdict, at: Moment, seconds: float = 0.0, run_i
         run_id,
     )
     return Record(result, at, rated.samples)
+
+
+def rated_anew(spec: Spec, stored: Record) -> Record:
+    """An active check's verdict outlives the config under which it was reached."""
+    result = stored.result
+    rated = Verdict(result.findings, skipped=result.status == "skip").rated(spec.severity)
+    result = structs.replace(result, status=rated.status, findings=rated.findings)
+    return structs.replace(stored, result=result)
 
 
 def report(results: Iterable[Result], run_id: str) -> Report:

@@ -10,7 +10,7 @@ import time
 
 from msgspec import Struct
 
-from checks import Active, BaseSettings, Check, Code, Metric, Remember, Summary
+from checks import Active, BaseSettings, Check, Code, Metric, Remember, Skip, Summary
 
 
 class Settings(BaseSettings, frozen=True):
@@ -62,9 +62,11 @@ def judge(case):
     misbehave(do.removeprefix("judge "))
     latched = do == "latch" or (case.memory.latched and not case.cleared("part"))
     yield Remember(Memory(latched))
-    yield VALUE(7, part=detail)
+    yield VALUE(float("nan") if detail == "nan" else 7, part=detail)
     if reason := LATCHED if latched else {"fail": BAD, "reset": RESET, "outage": OUTAGE, "warn": MEH}.get(do):
         yield reason("part", detail)
+    elif do == "skip":
+        yield Skip("as told")
     elif do != "nothing":
         yield Summary("as told")
 

@@ -1,6 +1,7 @@
 """Running a judge on plain data, the same way for a live run, a replay and a test."""
 
 import functools
+import math
 import typing
 from collections.abc import Mapping
 from typing import Any
@@ -94,7 +95,8 @@ def _take(verdict: Verdict, item: object) -> None:
             checked = msgspec.convert(plain(item), Finding)
             verdict.findings.append(structs.replace(checked, detail=checked.detail[:MAX_DETAIL]))
         case Sample():
-            if len(verdict.samples) < MAX_SAMPLES:
+            # JSON has no NaN or infinity, and one would make the whole verdict unreadable.
+            if len(verdict.samples) < MAX_SAMPLES and math.isfinite(item.value):
                 verdict.samples.append(item)
         case Summary(text) | Skip(text):
             verdict.skipped |= isinstance(item, Skip)

@@ -1,3 +1,4 @@
+import concurrent.futures
 import json
 import signal
 
@@ -135,3 +136,41 @@ def test_the_job_that_asks_does_not_make_the_node_busy_but_its_neighbour_does(no
     assert (node.gate(job=6), load.runs()) == ("ADMIT", [])
     node.request("/v1/epilog?job=6", "POST")
     assert node.gate(job=5) == "DENY PUPPET[BAD]: as told"
+
+
+def test_a_required_check_that_skipped_has_not_passed(node):
+    load = Puppet(node, "load", "load_puppet", "required = true")
+    node.configure(load.table)
+    node.serve()
+    load.do("skip")
+    assert node.check("load")["status"] == "skip"
+    assert node.gate().startswith("DENY CHECK_ERROR[NO_RESULT]: load is required")
+
+
+def test_a_waiting_gate_waits_too_for_a_check_that_a_reload_adds(node):
+    slow, added = Puppet(node, "slow"), Puppet(node, "added")
+    slow.do("wait")
+    added.do("wait")
+    node.configure(slow.table)
+    node.serve(settled=False)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(node.gate)
+        eventually(slow.runs)
+        node.configure(slow.table + added.table)
+        node.agent.send_signal(signal.SIGHUP)
+        eventually(added.runs)
+        slow.do("pass")
+        eventually(lambda: node.report()["slow"]["status"] == "pass")
+        added.do("pass")
+    assert answer.result() == "ADMIT"
+
+
+def test_a_stored_verdict_survives_an_odd_sample_and_follows_a_new_severity(node):
+    load = Puppet(node, "load", "load_puppet")
+    load.do("fail", "nan")  # a sample that JSON cannot hold
+    node.configure(load.table)
+    assert markers(node.serve().check("load")) == ["PUPPET[BAD]"]
+    node.stop()
+    assert node.healthctl("gate", "prolog", "--local").returncode == 2
+    node.configure(load.table + 'severity = { BAD = "warn" }')
+    assert node.healthctl("gate", "prolog", "--local").returncode == 0
