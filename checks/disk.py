@@ -1,5 +1,6 @@
 """Local file systems: free space, free inodes and read-only remounts."""
 
+import errno
 import os
 from typing import Annotated
 
@@ -15,6 +16,7 @@ from checks import (
     Judgement,
     Metric,
     Outcome,
+    Paths,
     Percent,
     Remember,
     Step,
@@ -62,30 +64,46 @@ class Usage(Struct):
     size: int = 0
     free_inodes: int = 0
     inodes: int = 0
+    aborted: bool = False
 
 
 class Memory(Struct):
     writable_in_boot: str = ""
 
 
-def measure(step: Step, place: tuple[str, str]) -> Usage:
+def measure(step: Step, place: tuple[str, Paths]) -> Usage:
     """Runs in a child, since a dying disk can block any of this."""
-    path, procfs = place
+    path, paths = place
     step("statvfs")
     try:
         found = os.statvfs(path)
     except OSError as error:
         return Usage(error=str(error.strerror))
-    mount = mount_holding(read_table(procfs), os.path.realpath(path))
+    mount = mount_holding(read_table(paths.procfs), os.path.realpath(path))
+    if mount and mount.fstype == "ext4" and has_aborted(step, path, mount, paths.sysfs):
+        return Usage(mount=mount, aborted=True)
     block = found.f_frsize
     return Usage("", mount, found.f_bavail * block, found.f_blocks * block, found.f_favail, found.f_files)
+
+
+def has_aborted(step: Step, path: str, mount: Mount, sysfs: str) -> bool:
+    """On some kernels ext4 refuses writes after an error, while the table and statvfs still say rw."""
+    device = os.path.basename(os.path.realpath(f"{sysfs}/dev/block/{mount.device}"))
+    try:
+        with open(f"{sysfs}/fs/ext4/{device}/errors_count") as errors:
+            if int(errors.read()) and not mount.read_only:
+                step("create")  # the count lasts until fsck, so only a write tells
+                os.close(os.open(path, os.O_TMPFILE | os.O_WRONLY, 0o600))
+    except OSError as error:
+        return error.errno == errno.EROFS
+    return False
 
 
 async def probe(context: Context, settings: Settings) -> dict[str, Outcome[Usage]]:
     paths = [os.path.normpath(path) for path in settings.paths or ["/"]]
     for path in paths:
         context.watch_mount(path)
-    outcomes = await context.survey(measure, {f"disk:{path}": (path, context.paths.procfs) for path in paths})
+    outcomes = await context.survey(measure, {f"disk:{path}": (path, context.paths) for path in paths})
     return {lease.removeprefix("disk:"): outcome for lease, outcome in outcomes.items()}
 
 
@@ -96,7 +114,7 @@ def judge(case: Case[Settings, dict[str, Outcome[Usage]], Memory]) -> Judgement:
             yield outcome.failure(path)
         elif usage.error:
             yield MISSING(path, f"{path}: {usage.error}")
-        elif usage.mount and usage.mount.read_only:
+        elif usage.mount and (usage.mount.read_only or usage.aborted):
             yield from judge_read_only(case, path, usage.mount)
         else:
             yield Remember(Memory(writable_in_boot=case.boot_id))

@@ -26,6 +26,7 @@ def judge(bench, **changes):
         ({"free_inodes": 0, "inodes": 0}, []),
         ({"mount": structs.replace(ROOT, super_options=("ro",))}, [("fail", "READ_ONLY")]),
         ({"mount": structs.replace(ROOT, super_options=("rw", "emergency_ro"))}, [("fail", "READ_ONLY")]),
+        ({"aborted": True}, [("fail", "READ_ONLY")]),
     ],
 )
 def test_the_defaults(changes, found):
