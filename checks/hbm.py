@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from checks import Case, Check, Code, Context, Finding, Judgement, Metric, Remember, Sample, Skip, Summary
 from checks.readers.nvml import Gpu, Gpus, Hbm, observe_gpus, read_gpus
 from checks.readers.nvml.judging import (
+    ALL_IGNORED,
     NO_GPU,
     GpuSettings,
     blame,
@@ -100,6 +101,7 @@ def judge(case: Case[Settings, Gpus, Memory]) -> Judgement:
     outcomes = case.settings.select(case.observation)
     gpus = readable(outcomes)
     findings = [finding for gpu in gpus for finding in _faults(gpu, case.settings)]
+    findings.sort(key=lambda finding: finding.repair != "replace")  # the first is the drain reason
     cured_by_reset = [finding for finding in findings if finding.repair == "reset"]
     identities = [gpu.identity for gpu in gpus]
     offenders = track_offenders(case, case.memory.records, REPEAT_OFFENDER, identities, cured_by_reset)
@@ -116,7 +118,7 @@ def judge(case: Case[Settings, Gpus, Memory]) -> Judgement:
     if not case.observation:
         yield ABSENT("", NO_GPU) if case.named else Skip(NO_GPU)
     elif not outcomes:
-        yield Skip("every GPU is listed under ignore")
+        yield Skip(ALL_IGNORED)
     elif any(gpu.hbm != Hbm() for gpu in gpus):
         yield Summary(f"memory of {counted(len(gpus), 'GPU')}{not_offered(gpus, _lacking(gpus))}")
     elif gpus:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from checks import Case, Check, Code, Context, Count, Finding, Judgement, Metric, Remember, Skip, Summary
 from checks.readers.nvml import Fabric, Gpu, Gpus, observe_gpus, read_gpus
 from checks.readers.nvml.judging import (
+    ALL_IGNORED,
     NO_GPU,
     GpuSettings,
     blame,
@@ -105,7 +106,6 @@ def judge(case: Case[Settings, Gpus, Memory]) -> Judgement:
     linked = [gpu for gpu in gpus if gpu.links is not None and not _excused(gpu, gpus)]
     expected = _expected_links(case, linked)
     short = [gpu for gpu in linked if len(_up(gpu)) < expected[gpu.address]]
-    # When all GPUs of several are short, the fault is a switch's and goes on no GPU's record.
     switch = len(short) == len(linked) > 1
     down = [_link_down(gpu, expected[gpu.address], linked, switch) for gpu in short]
     identities = [gpu.identity for gpu in gpus]
@@ -134,6 +134,8 @@ def judge(case: Case[Settings, Gpus, Memory]) -> Judgement:
 
 
 def _absent(case: Case[Settings, Gpus, Memory], gpus: list[Gpu]) -> Finding | Skip:
+    if case.observation and not gpus:
+        return Skip(ALL_IGNORED)
     if any(gpu.mig for gpu in gpus):
         return Skip("MIG has switched NVLink off")
     why = "no GPU has an NVLink up" if case.observation else NO_GPU

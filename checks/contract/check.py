@@ -8,6 +8,7 @@ from msgspec import Struct
 from checks.contract.context import Context, Reader
 from checks.contract.findings import Code, Finding, Status
 from checks.contract.metrics import Sample
+from checks.contract.subjects import pci_address
 
 S = TypeVar("S")
 O = TypeVar("O")  # noqa: E741
@@ -20,7 +21,7 @@ class Clear(Struct, frozen=True):
     subject: str | None = None
 
     def covers(self, subject: str) -> bool:
-        return self.subject is None or self.subject.lower() == subject.lower()
+        return self.subject is None or pci_address(self.subject.lower()) == pci_address(subject.lower())
 
 
 class Case(Struct, Generic[S, O, M], frozen=True):

@@ -8,7 +8,16 @@ from checks import Case, Finding, Judgement, Remember, Skip, Summary
 from checks.gpu import condition, reasons
 from checks.gpu.probe import Observation, Settings
 from checks.readers.nvml import Gpu, Gpus, Return
-from checks.readers.nvml.judging import NO_GPU, Timers, blame, blind_spots, counted, not_offered, readable
+from checks.readers.nvml.judging import (
+    ALL_IGNORED,
+    NO_GPU,
+    Timers,
+    blame,
+    blind_spots,
+    counted,
+    not_offered,
+    readable,
+)
 from checks.readers.nvml.offenders import Record, escalate, track_offenders
 from checks.readers.nvml.readings import Identity
 
@@ -46,7 +55,7 @@ def judge(case: GpuCase) -> Judgement:
         *condition.faults(case, gpus, memory.strains),
         *_leftovers(case, gpus),
     ]
-    own = _of_one_gpu(faults, len(memory.known))
+    own = [fault for fault in faults if fault.repair == "reset"]
     offenders = track_offenders(case, memory.records, reasons.REPEAT_OFFENDER, memory.known.values(), own)
     yield Remember(memory)
     yield from driver
@@ -60,7 +69,7 @@ def judge(case: GpuCase) -> Judgement:
         )
 
     if not (outcomes or expected):
-        yield Skip("every GPU is listed under ignore" if case.observation.gpus else NO_GPU)
+        yield Skip(ALL_IGNORED if case.observation.gpus else NO_GPU)
         return
     yield reasons.PRESENT(len(outcomes))
     yield reasons.EXPECTED(expected)
@@ -158,9 +167,3 @@ def _leftovers(case: GpuCase, gpus: list[Gpu]) -> Iterator[Finding]:
             yield blame(reasons.LEFTOVER_PROCESS, gpu, what)
     if lookup.end != "done":
         yield lookup.failure("the GPUs' processes")
-
-
-def _of_one_gpu(faults: list[Finding], gpus: int) -> list[Finding]:
-    """The faults that go on a GPU's record. One that all GPUs have is the driver's or the board's."""
-    resettable = [fault for fault in faults if fault.repair == "reset" and fault.subject]
-    return [f for f in resettable if gpus == 1 or sum(g.reason == f.reason for g in resettable) < gpus]

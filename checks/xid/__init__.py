@@ -8,7 +8,6 @@ from msgspec import Struct, structs
 
 from checks import (
     NO_RESULT,
-    BaseSettings,
     Case,
     Check,
     Context,
@@ -23,11 +22,13 @@ from checks import (
 )
 from checks.readers.kernel_events import Entry, coverage, incidents
 from checks.readers.nvml import read_gpus
+from checks.readers.nvml.judging import NO_GPU, GpuSettings
+from checks.readers.nvml.offenders import escalate, track_offenders
 from checks.readers.pci import nvidia_gpus
 from checks.xid import codes
 from checks.xid.codes import FALLEN_OFF_BUS, FOLLOW_ONS, SXID, XID
-from checks.xid.digest import DriverDigest, DriverLog, Identity, pci_address
-from checks.xid.memory import OFFENDING_BOOTS, Memory, Reading
+from checks.xid.digest import DriverDigest, DriverLog
+from checks.xid.memory import Memory, Reading
 
 # NVML only adds to the verdict, and it hangs on the very GPUs that log faults.
 _NVML_PATIENCE_SECONDS = 1.0
@@ -38,9 +39,8 @@ XIDS = Metric(
 SXIDS = Metric("sxid_errors_total", "NVSwitch errors in this boot; a burst counts once.", "counter")
 
 
-class Settings(BaseSettings, frozen=True):
+class Settings(GpuSettings, frozen=True):
     warn_for_seconds: Seconds = 86400
-    repeat_window_seconds: Seconds = 30 * 86400
 
 
 class Observation(Struct):
@@ -67,9 +67,7 @@ async def probe(ctx: Context, settings: Settings) -> Observation:
 
 def _readings(ctx: Context) -> dict[str, Reading]:
     return {
-        address: Reading(
-            Identity(gpu.uuid or "", gpu.serial or "", gpu.index), gpu.recovery_action, gpu.uptime
-        )
+        address: Reading(gpu.identity, gpu.recovery_action, gpu.uptime)
         for address, outcome in (ctx.last(read_gpus) or {}).items()
         if (gpu := outcome.value)
     }
@@ -79,24 +77,14 @@ def judge(case: XidCase) -> Judgement:
     log, memory = case.observation.log, case.memory
     _update(case)
     faults = _faults(case)
-    for finding in faults:
-        if _is_offence(case, finding):
-            memory.charge(finding.subject, _family(finding.reason), case.now)
+    gpus = map(memory.identity, memory.gpus.keys() | case.observation.readings.keys())
+    offenders = track_offenders(case, memory.records, codes.REPEAT_OFFENDER, gpus, _offences(faults))
     yield Remember(memory)
 
-    offenders = memory.offenders()
     if not (case.named or case.observation.has_gpus or memory.ledger.entries or offenders):
-        yield Skip("no NVIDIA GPU on the PCI bus")
+        yield Skip(NO_GPU)
         return
-    for address, reasons in offenders.items():
-        what = ", ".join(f"Xid {reason}" if reason.isdigit() else reason for reason in reasons)
-        detail = f"GPU {address} had {what} in {OFFENDING_BOOTS} boots{_identity(memory, address)}"
-        yield codes.REPEAT_OFFENDER(address, detail)
-    for finding in faults:
-        if finding.subject in offenders and case.rating(finding) == "fail":
-            finding = structs.replace(finding, action=codes.TICKET.action, repair=codes.TICKET.repair)
-        yield finding
-    yield from _pending_recoveries(case, faults)
+    yield from escalate(offenders, [*faults, *_pending_recoveries(case, faults)])
     yield from memory.ledger.losses(case, codes.RECORDS_LOST, case.settings.warn_for_seconds)
     if log.error:
         yield NO_RESULT("", f"cannot see Xids: {log.error}")
@@ -113,18 +101,13 @@ def judge(case: XidCase) -> Judgement:
 
 def _update(case: XidCase) -> None:
     log, readings, memory = case.observation.log, case.observation.readings, case.memory
-
-    def cleared(subject: str) -> bool:
-        return any(clear.subject is None or pci_address(clear.subject) == subject for clear in case.clears)
-
     if memory.ledger.boot_id != case.boot_id:
         memory.recovering = {}
     memory.ledger.take_in(case, log, log.summary.found)
     memory.identify(log.summary.gpus, readings)
     for address, reading in readings.items():
         memory.follow_recovery(address, reading)
-    memory.ledger.clear(cleared)
-    memory.forget_offences(case.now - case.settings.repeat_window_seconds, cleared)
+    memory.ledger.clear(case.cleared)
 
 
 def _faults(case: XidCase) -> list[Finding]:
@@ -134,7 +117,7 @@ def _faults(case: XidCase) -> list[Finding]:
     faults = [
         finding
         for entry, finding in standing
-        if not _is_all_clear(entry)
+        if not (_is_all_clear(entry) or case.settings.ignores(finding.subject))
         and not (finding.reason == FALLEN_OFF_BUS.name and finding.subject in lost)
     ]
     return sorted(faults, key=lambda finding: finding.reason in FOLLOW_ONS)
@@ -151,7 +134,7 @@ def _describe(case: XidCase, entry: Entry) -> Finding:
     else:
         detail = XID.reasons[kind.reason].meaning.rstrip(".")
         detail = f"GPU {kind.subject}: {detail}" if kind.subject else detail
-    detail += f"{_identity(case.memory, kind.subject)}: {evidence}"
+    detail += f"{case.memory.identity(kind.subject).particulars}: {evidence}"
     return Finding(kind.status, kind.code, kind.reason, kind.subject, detail, "node", *remedy[1:])
 
 
@@ -162,9 +145,10 @@ def _pending_recoveries(case: XidCase, faults: list[Finding]) -> Iterator[Findin
         entries = case.memory.entries_of(address)
         grave = [entry.event.kind.reason for entry in entries if entry.event.kind.status != "pass"]
         outdated = any(_is_all_clear(entry) and entry.event.read_at > reading.uptime for entry in entries)
-        if reading.recovery_action and grave and not outdated and address not in failing:
-            detail = f"GPU {address} has recovery action {reading.recovery_action} after Xid {grave[0]}"
-            yield codes.RECOVERY_PENDING(address, detail + _identity(case.memory, address))
+        told = address in failing or case.settings.ignores(address)
+        if reading.recovery_action and grave and not (outdated or told):
+            what = f"has recovery action {reading.recovery_action} after Xid {grave[0]}"
+            yield codes.RECOVERY_PENDING(address, case.memory.identity(address).describe(what))
 
 
 def _is_all_clear(entry: Entry) -> bool:
@@ -172,21 +156,11 @@ def _is_all_clear(entry: Entry) -> bool:
     return (entry.event.kind.reason, entry.event.kind.status) == ("154", "pass")
 
 
-def _is_offence(case: XidCase, finding: Finding) -> bool:
+def _offences(faults: list[Finding]) -> Iterator[Finding]:
     # A switch logs errors for a GPU that it lost, so an SXid does not show which part to replace.
-    on_a_gpu = finding.code == XID.name and bool(finding.subject)
-    return on_a_gpu and finding.reason not in FOLLOW_ONS and case.rating(finding) == "fail"
-
-
-def _family(reason: str) -> str:
-    return "79" if reason == FALLEN_OFF_BUS.name else reason
-
-
-def _identity(memory: Memory, address: str) -> str:
-    if not (gpu := memory.gpus.get(address)):
-        return ""
-    index = "" if gpu.index is None else f"index {gpu.index}"
-    return f" ({', '.join(filter(None, [index, gpu.uuid, gpu.serial and f'serial {gpu.serial}']))})"
+    for fault in faults:
+        if fault.code == XID.name and fault.reason not in FOLLOW_ONS:
+            yield structs.replace(fault, reason="79") if fault.reason == FALLEN_OFF_BUS.name else fault
 
 
 CHECK = Check(

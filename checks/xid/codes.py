@@ -5,6 +5,7 @@ from typing import NamedTuple
 from checks import Code, Reason, Status
 from checks.contract.findings import Repair
 from checks.readers.kernel_events import declare_loss, declare_overflow
+from checks.readers.nvml.offenders import declare_offender
 
 _LOOK_UP = "Look the number up in NVIDIA's Xid catalog, and rate it with severity."
 XID = Code(
@@ -39,11 +40,6 @@ WORN = Remedy("warn", "Keep using the GPU, and ask the vendor whether it needs r
 LINK = Remedy("warn", "Look at the nvlink check. Have the link inspected if this recurs.")
 RESET = Remedy("fail", "Reset the GPU, or power-cycle the node.", "reset")
 POWER_CYCLE = Remedy("fail", "Power-cycle the node.", "reset")
-TICKET = Remedy(
-    "fail",
-    "Open a hardware ticket with nvidia-bug-report.sh; after the repair, healthctl clear xid.",
-    "replace",
-)
 
 _XIDS: list[tuple[tuple[int, ...], Remedy, str]] = [
     ((8,), WATCH, "The watchdog found a channel making no progress"),
@@ -154,7 +150,7 @@ API_MISMATCH = _declare(
 RECOVERY_PENDING = _declare(
     "RECOVERY_PENDING", "After an Xid that warns or was cleared, NVML asks for a recovery action.", RESET
 )
-REPEAT_OFFENDER = _declare("REPEAT_OFFENDER", "A GPU's fault has come back after two reboots.", TICKET)
+REPEAT_OFFENDER = declare_offender(XID)
 RECORDS_LOST = declare_loss(XID)
 declare_overflow(XID)
 declare_overflow(SXID)

@@ -6,15 +6,16 @@ of a record, and no word that changes a status is looked for in an Xid's `name=`
 
 import re
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from checks import KernelRecord, Status
+from checks.contract.subjects import pci_address
 from checks.readers.kernel_events import Events, Kind, Tally
+from checks.readers.nvml.readings import Identity
 from checks.xid.codes import API_MISMATCH, FALLEN_OFF_BUS, INIT_FAILED, NVLINK5, SXID, XID, default_status
 
 _MAX_GPUS = 64
 _ADDRESS = r"(?:PCI:)?([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?)"
-_ANY_ADDRESS = re.compile(r"(?:pci:)?(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2})(\.[0-7])?")
 
 _XID = re.compile(rf"NVRM: +Xid \({_ADDRESS}(?: GPU-I:\d+)?(?: GPU-CI:\d+)?\): +([0-9]{{1,9}})(?:,|\s|$)\s*")
 _SXID = re.compile(rf"nvidia-nvswitch\d*: +SXid \({_ADDRESS}\): +([0-9]{{1,9}})(?:,|\s|$)\s*(Fatal\b)?")
@@ -36,23 +37,10 @@ _UUID = re.compile(rf"NVRM: GPU at {_ADDRESS}: (GPU-[0-9a-fA-F-]{{36}})")
 _SERIAL = re.compile(r"NVRM: GPU Board Serial Number: ([0-9A-Za-z]{2,32})")
 
 
-class Identity(Struct, omit_defaults=True):
-    uuid: str = ""
-    serial: str = ""
-    index: int | None = None
-
-
 class DriverLog(Struct):
     found: Events
     gpus: dict[str, Identity]
     quoted: int = 0  # records with an Xid after other text: a forgery, or a header that we do not know
-
-
-def pci_address(text: str) -> str:
-    """As sysfs spells it. An Xid leaves out the function, and NVML has a longer domain, in capitals."""
-    if not (match := _ANY_ADDRESS.fullmatch(text.lower())):
-        return text
-    return f"{int(match[1] or '0', 16):04x}:{match[2]}{match[3] or '.0'}"
 
 
 class DriverDigest:
@@ -108,9 +96,9 @@ class DriverDigest:
     def _identify(self, text: str) -> None:
         if (uuid := _UUID.match(text)) and len(self._gpus) < _MAX_GPUS:
             self._introduced = pci_address(uuid[1])
-            self._gpus[self._introduced] = Identity(uuid[2])
+            self._gpus[self._introduced] = Identity(self._introduced, uuid=uuid[2])
         elif self._introduced and (serial := _SERIAL.match(text)):
-            self._gpus[self._introduced] = Identity(self._gpus[self._introduced].uuid, serial[1])
+            self._gpus[self._introduced] = structs.replace(self._gpus[self._introduced], serial=serial[1])
             self._introduced = ""
 
 

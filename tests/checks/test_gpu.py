@@ -36,7 +36,7 @@ def test_a_gpu_that_is_gone_fails_across_a_reboot_until_cleared():
     assert found(verdict) == [("fail", "MISSING", at(2))]
     assert "3 of 4 GPUs (index 2, GPU-2, serial 1652)" in verdict.findings[0].detail
     assert bench.judge(seen({2: None}), clears=[Clear(at(1))]).status == "fail"
-    assert bench.judge(seen({2: None}), clears=[Clear(at(2).upper())]).status == "pass"
+    assert bench.judge(seen({2: None}), clears=[Clear(f"0000{at(2).upper()}")]).status == "pass"
     assert bench.judge(seen({2: None})).status == "pass"
 
 
@@ -192,6 +192,7 @@ def test_a_gpu_lost_in_three_boots_is_a_repeat_offender():
     assert after_three_boots(seen({2: unopened(2, "handle", 15)})) == [("fail", "REPEAT_OFFENDER", at(2))]
 
 
-def test_a_fault_of_all_gpus_or_of_the_driver_goes_on_no_record():
+def test_a_fault_of_most_gpus_or_of_the_driver_goes_on_no_record():
     assert after_three_boots(seen(recovery_action=2)) == []
+    assert after_three_boots(seen({0: gpu(0)}, recovery_action=2)) == []
     assert after_three_boots(seen({n: unopened(n, "init", 18) for n in range(4)})) == []

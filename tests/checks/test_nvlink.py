@@ -98,6 +98,7 @@ def test_without_nvlink_it_skips_unless_named():
     assert Bench(CHECK).judge({}).status == "skip"
     assert Bench(CHECK).judge(plain).status == "skip"
     assert Bench(CHECK, expected_links=0).judge(plain).status == "skip"
+    assert Bench(CHECK, ignore=list(plain)).judge(plain).status == "skip"
     assert found(Bench(CHECK, named=True).judge(plain)) == [("fail", "NO_NVLINK", "")]
 
 

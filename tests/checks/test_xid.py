@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from checks import KernelLog, KernelRecord
 from checks.contract.judging import encode
 from checks.readers import saved_log
+from checks.readers.nvml.readings import Identity
 from checks.testing import Bench
 from checks.xid import CHECK, Observation
-from checks.xid.digest import DriverDigest, Identity
+from checks.xid.digest import DriverDigest
 from checks.xid.memory import Reading
 from tests.checks.ring import Ring
 
@@ -36,7 +37,9 @@ class GpuNode(Ring):
 
     def nvml(self, recovery_action=0, uuid=UUID, gpu=GPU):
         self.bench.uptime += 1
-        self.readings[gpu] = Reading(Identity(uuid, "1650000000001", 3), recovery_action, self.bench.uptime)
+        self.readings[gpu] = Reading(
+            Identity(gpu, 3, uuid, "1650000000001"), recovery_action, self.bench.uptime
+        )
         return self
 
     def reboot(self):
@@ -291,6 +294,28 @@ def test_a_fault_that_returns_after_two_reboots_needs_a_ticket_and_a_clear(gpus)
 )
 def test_other_gpus_other_faults_warnings_and_switches_do_not_add_up(gpus, faults):
     assert len(gpus.fail_in_boots(*faults)) == 1
+
+
+def test_a_fault_that_takes_the_gpus_one_by_one_is_the_drivers_and_asks_for_no_ticket(gpus):
+    for _ in range(4):
+        gpus.reboot()
+        for gpu in (GPU, OTHER):
+            reasons = gpus.log(f"NVRM: GPU {gpu}: RmInitAdapter failed! (0x61:0x0:1596)").reasons()
+        assert reasons == ["INIT_FAILED"] * 2
+    assert gpus.reboot().reasons() == []
+
+
+def test_a_clear_after_each_reset_does_not_wipe_the_record(gpus):
+    for _ in range(2):
+        gpus.fail_in_boots(xid(119))
+        assert gpus.clear() == []
+    assert gpus.fail_in_boots(xid(119)) == ["REPEAT_OFFENDER", "119"]
+
+
+def test_an_ignored_gpu_is_only_counted():
+    gpus = GpuNode(ignore=["00000000:3B:00.0"])
+    assert gpus.log(xid(79), xid(48, gpu=OTHER)).nvml(2).reasons() == ["48"]
+    assert len(gpus.judge().samples) == 2
 
 
 def test_faults_months_apart_do_not_add_up(gpus):

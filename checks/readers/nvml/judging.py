@@ -6,9 +6,11 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from checks import MISCONFIGURED, NO_RESULT, BaseSettings, Case, Finding, Metric, Reason, Sample, Seconds
+from checks.contract.subjects import pci_address
 from checks.readers.nvml.readings import Gpu, Gpus, Return
 
 NO_GPU = "the PCI bus shows no NVIDIA GPU"
+ALL_IGNORED = "every GPU is listed under ignore"
 
 Address = Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]$")]
 
@@ -18,15 +20,10 @@ class GpuSettings(BaseSettings, frozen=True):
     repeat_window_seconds: Seconds = 30 * 86400
 
     def ignores(self, address: str) -> bool:
-        return _place(address) in map(_place, self.ignore)
+        return address in map(pci_address, self.ignore)
 
     def select(self, gpus: Gpus) -> Gpus:
         return {address: outcome for address, outcome in gpus.items() if not self.ignores(address)}
-
-
-def _place(address: str) -> str:
-    # nvidia-smi prints addresses in capitals, with a longer domain.
-    return address.lower().lstrip("0")
 
 
 class Timers(Struct):

@@ -16,16 +16,19 @@ class Record(Struct):
 
     gpu: Identity
     boots: dict[str, dict[str, float]] = {}  # by reason: when it was first seen in each boot
-    offence: str = ""
     fitted: bool = True
+
+    @property
+    def offences(self) -> list[str]:
+        return [reason for reason, boots in self.boots.items() if self.fitted and len(boots) >= BOOTS]
 
 
 def declare_offender(code: Code) -> Reason:
     return code.reason(
         "REPEAT_OFFENDER",
         "The same fault came back on the same GPU after two reboots.",
-        action="Open a hardware ticket with the GPU's serial: another power-cycle will not help. "
-        "After the repair, run healthctl clear.",
+        action="Open a hardware ticket with the GPU's serial and nvidia-bug-report.sh: another power-cycle "
+        "will not help. After the repair, run healthctl clear with the check's name.",
         repair="replace",
     )
 
@@ -35,43 +38,58 @@ def track_offenders(
     records: list[Record],
     offender: Reason,
     gpus: Iterable[Identity],
-    faults: Sequence[Finding],
+    faults: Iterable[Finding],
 ) -> list[Finding]:
-    """Count `faults`, which should be hardware's own, in `records`. Gives a finding for each offender."""
-    by_address = {gpu.address: gpu for gpu in gpus}
-    oldest = case.now - case.settings.repeat_window_seconds
+    """Count the `faults` that a reset should cure in `records`. Gives a finding for each offender."""
+    failing = [fault for fault in faults if fault.subject and case.rating(fault) == "fail"]
+    by_address = {f.subject: Identity(f.subject) for f in failing} | {gpu.address: gpu for gpu in gpus}
     for record in records:
         _locate(record, by_address)
-        recent = {r: {b: t for b, t in boots.items() if t >= oldest} for r, boots in record.boots.items()}
-        record.boots = {reason: boots for reason, boots in recent.items() if boots}
-    records[:] = [
-        r for r in records if (r.boots or (r.offence and r.fitted)) and not case.cleared(r.gpu.address)
-    ]
-    for fault in faults:
-        if case.rating(fault) != "fail":
-            continue
-        record = _record_of(by_address.get(fault.subject, Identity(fault.subject)), records)
-        if not record.offence:
-            boots = record.boots.setdefault(fault.reason, {})
-            boots.setdefault(case.boot_id, case.now)
-            record.offence = fault.marker if len(boots) >= BOOTS else ""
+        _forget(case, record)
+    struck: dict[str, list[str]] = {}
+    for reason, address in dict.fromkeys((fault.reason, fault.subject) for fault in failing):
+        struck.setdefault(reason, []).append(address)
+    for reason, addresses in struck.items():
+        # What most GPUs have is the driver's or a switch's. The first to show it may be charged already.
+        widespread = len(addresses) > max(1, len(by_address) / 2)
+        for address in addresses:
+            boots = _record_of(by_address[address], records).boots.setdefault(reason, {})
+            if widespread:
+                boots.pop(case.boot_id, None)
+            elif len(boots) < BOOTS:
+                boots.setdefault(case.boot_id, case.now)
+    for record in records:
+        record.boots = {reason: boots for reason, boots in record.boots.items() if boots}
+    records[:] = [record for record in records if record.boots]
     return [
-        offender(r.gpu.address, r.gpu.describe(f"had {r.offence} again after two reboots"))
+        offender(
+            r.gpu.address, r.gpu.describe(f"had {offender.code}[{r.offences[0]}] again after two reboots")
+        )
         for r in records
-        if r.offence and r.fitted and not case.settings.ignores(r.gpu.address)
+        if r.offences and not case.settings.ignores(r.gpu.address)
     ]
 
 
 def escalate(offenders: Sequence[Finding], findings: Iterable[Finding]) -> list[Finding]:
-    """What needs a new GPU first, to be the drain reason. Nothing asks to reset an offender again."""
+    """The offenders first, to be the drain reason. Nothing asks to reset one of them again."""
     tickets = {offender.subject: offender.action for offender in offenders}
-    ordered = sorted(findings, key=lambda finding: finding.repair != "replace")
     return [*offenders] + [
         structs.replace(f, action=tickets[f.subject], repair="replace")
         if f.subject in tickets and f.repair == "reset"
         else f
-        for f in ordered
+        for f in findings
     ]
+
+
+def _forget(case: Case[Any, Any, Any], record: Record) -> None:
+    """Time wears away single faults, and only a clear lifts an offence."""
+    if not record.offences:
+        oldest = case.now - case.settings.repeat_window_seconds
+        record.boots = {
+            r: {b: t for b, t in boots.items() if t >= oldest} for r, boots in record.boots.items()
+        }
+    elif case.cleared(record.gpu.address):
+        record.boots = {}
 
 
 def _locate(record: Record, gpus: dict[str, Identity]) -> None:

@@ -78,14 +78,19 @@ class Identity(Struct, frozen=True, omit_defaults=True):
     uuid: str | None = None
     serial: str | None = None
 
-    def describe(self, what: str) -> str:
-        """A finding's detail. The long part comes last, since a drain reason is cut short."""
+    @property
+    def particulars(self) -> str:
+        """What is known besides the address, in brackets after a space; or nothing."""
         known = [
             f"{label}{value}"
             for label, value in (("index ", self.index), ("", self.uuid), ("serial ", self.serial))
             if value is not None
         ]
-        return f"GPU {self.address} {what}" + (f" ({', '.join(known)})" if known else "")
+        return f" ({', '.join(known)})" if known else ""
+
+    def describe(self, what: str) -> str:
+        """A finding's detail. The long part comes last, since a drain reason is cut short."""
+        return f"GPU {self.address} {what}{self.particulars}"
 
 
 class Gpu(Struct, omit_defaults=True):
