@@ -3,7 +3,7 @@ VENV ?= .venv
 DIST ?= dist
 BIN := $(VENV)/bin
 
-.PHONY: run test test-gpu lint lab deb docs dashboards examples screenshot clean
+.PHONY: run test test-gpu lint lab deb bench docs dashboards examples screenshot clean
 
 run: $(VENV)/.run  ## Start the agent in the foreground
 	$(BIN)/healthctl serve
@@ -22,6 +22,9 @@ lab: $(VENV)/.test  ## Real Slurm, NFS, systemd and Prometheus, as root in priva
 
 test-gpu: $(VENV)/.test  ## The GPU checks on this machine's own GPUs, which must be idle; as root
 	$(BIN)/pytest -rA -o timeout=900 tests/hardware
+
+bench: $(VENV)/.test  ## The figures of docs/performance.md, beside the peers; as root, on an idle machine
+	benchmarks/run $(BIN)/python
 
 docs: $(VENV)/.run  ## Write the page that comes from the checks' own tables
 	$(BIN)/healthctl explain --markdown >docs/reasons.md

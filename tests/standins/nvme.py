@@ -108,7 +108,7 @@ class Drive:
     def __init__(self, node, index):
         self.node = node
         self.name = f"nvme{index}"
-        self.address = f"0000:{0xC0 + index:02x}:00.0"
+        self.address = f"{index // 64:04x}:{0xC0 + index % 64:02x}:00.0"
         self.by_path = f"/dev/disk/by-path/pci-{self.address}-nvme-1"
         self.sysfs = node.sysfs / "class/nvme" / self.name
         self.folder = node.devfs / f"{self.name}.d"

@@ -13,7 +13,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#define MAX_GPUS 16
+#define MAX_GPUS 80
 #define MAX_KEYS 64
 
 struct nvmlDevice_st {

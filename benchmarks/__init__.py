@@ -1,0 +1,1 @@
+"""healthctl beside its peers. docs/performance.md has the method and the figures."""

@@ -1,0 +1,25 @@
+import os
+import platform
+import sys
+
+from benchmarks import commands, events, footprint, scale
+
+SUITES = {
+    "events": events.to_closed_gate,
+    "commands": commands.whole_processes,
+    "footprint": footprint.beside_node_exporter,
+    "overshoot": events.overshoot,
+    "storm": events.storm,
+    "scale": scale.tenfold,
+}
+
+if unknown := set(sys.argv[1:]) - SUITES.keys():
+    sys.exit(f"no suite {', '.join(unknown)}; there are: {', '.join(SUITES)}")
+print(f"Python {platform.python_version()}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}\n")
+print("| Figure | Measured | Must reach | Goal | Verdict |\n| --- | --- | --- | --- | --- |")
+missed = False
+for name in sys.argv[1:] or SUITES:
+    for figure in SUITES[name]():
+        print(figure, flush=True)
+        missed |= figure.missed
+sys.exit(missed)
