@@ -6,12 +6,11 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 
-from agent.children.leases import Leases
+from agent.children.leases import Leases, Note
 from agent.context import ProbeContext
 from agent.runner import Examination
 from checks import BUSY, Finding, ProbeError
 from checks.contract.findings import STUCK
-from checks.readers.processes import inspect
 
 _LEASE = "load"
 _WANTED = "load.wanted"  # a file whose contents change each time someone asks for the node
@@ -55,7 +54,7 @@ async def make_way(leases: Leases, job: str | None, seconds: float) -> Finding |
     deadline = time.monotonic() + seconds
     while (holder := leases.holder(_LEASE)) and not (job and holder.note.job == job and not holder.stuck):
         if time.monotonic() > min(deadline, holder.deadline + _DYING_SECONDS):
-            return _denial(holder.note.check, holder.note.pid)
+            return _denial(holder.note)
         if not holder.stuck:
             _request(leases)
         await asyncio.sleep(_POLL_SECONDS)
@@ -66,12 +65,12 @@ def left_behind(leases: Leases) -> Finding | None:
     """The denial for a load that was stopped and will not die."""
     holder = leases.holder(_LEASE)
     if holder and time.monotonic() > holder.deadline + _DYING_SECONDS:
-        return _denial(holder.note.check, holder.note.pid)
+        return _denial(holder.note)
     return None
 
 
-def _denial(check: str, pid: int | None) -> Finding:
-    process = inspect(pid) if pid else None
+def _denial(note: Note) -> Finding:
+    check, process = note.check, note.process()
     return STUCK(check, f"a process of {check} will not end" + (f" ({process})" if process else ""))
 
 

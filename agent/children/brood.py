@@ -14,7 +14,6 @@ from agent.children.leases import Holder, Lease, Leases, Note
 from agent.children.protocol import Job
 from checks import BUSY, MISCONFIGURED, Child, Outcome, ProbeError, Step
 from checks.contract.judging import encode
-from checks.readers.processes import inspect
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -189,7 +188,7 @@ def _held_up(holder: Holder) -> Outcome[Any]:
         "stuck" if holder.stuck else "timeout",
         steps=[(holder.note.step, seconds)] if holder.note.step else [],
         seconds=seconds,
-        diagnosis=inspect(holder.note.pid) if holder.note.pid else None,
+        diagnosis=holder.note.process(),
     )
 
 

@@ -16,6 +16,9 @@ import zlib
 import msgspec
 from msgspec import Struct
 
+from checks import Diagnosis
+from checks.readers.processes import inspect
+
 _FLOCK = struct.Struct("hhqqi4x")
 _NOTE_BYTES = 1024
 _POLL_SECONDS = 0.01
@@ -29,6 +32,10 @@ class Note(Struct):
     since: float = 0.0
     pid: int | None = None
     step: str = ""
+    earlier_pids: list[int] = []  # of a probe with several children, any of which may be the stuck one
+
+    def process(self) -> Diagnosis | None:
+        return next(filter(None, (inspect(pid) for pid in (self.pid, *self.earlier_pids) if pid)), None)
 
 
 class Holder(Struct, frozen=True):
@@ -47,6 +54,8 @@ class Lease:
         self.note(None, "")
 
     def note(self, pid: int | None, step: str) -> None:
+        if self._note.pid and self._note.pid not in (pid, *self._note.earlier_pids):
+            self._note.earlier_pids = [self._note.pid, *self._note.earlier_pids[:31]]
         self._note.pid, self._note.step = pid, step[:100]
         with contextlib.suppress(OSError):  # with a full disk the lock still works
             os.pwrite(self.descriptor, msgspec.json.encode(self._note).ljust(_NOTE_BYTES), 0)
