@@ -22,6 +22,7 @@ from checks.readers.processes import inspect
 _FLOCK = struct.Struct("hhqqi4x")
 _NOTE_BYTES = 1024
 _POLL_SECONDS = 0.01
+_DYING_SECONDS = 1.0
 
 
 class Note(Struct):
@@ -103,10 +104,12 @@ class Leases:
                 raise
 
     async def take(self, resource: str, note: Note, deadline: float, *, until: float) -> Lease | Holder:
-        """Wait for a holder that is within its deadline, up to `until`."""
+        """Wait for a holder that is within its deadline, or was killed a moment ago, up to `until`."""
         while True:
             taken = self.try_take(resource, note, deadline)
-            if isinstance(taken, Lease) or taken.stuck or time.monotonic() + _POLL_SECONDS > until:
+            if isinstance(taken, Lease):
+                return taken
+            if time.monotonic() + _POLL_SECONDS > min(until, taken.deadline + _DYING_SECONDS):
                 return taken
             await asyncio.sleep(_POLL_SECONDS)
 

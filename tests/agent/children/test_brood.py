@@ -107,6 +107,17 @@ def test_a_probe_within_its_deadline_is_waited_for(run):
     assert [outcome.end for outcome in run(scenario)] == ["done", "done"]
 
 
+def test_a_probe_that_was_just_killed_is_not_taken_for_a_stuck_one(run):
+    async def scenario(brood):
+        probe = asyncio.create_task(brood().call(act, "hang", lease="thing"))
+        await asyncio.sleep(0.2)
+        probe.cancel()
+        await asyncio.wait([probe])
+        return await brood().call(act, "fine", lease="thing")
+
+    assert run(scenario).end == "done"
+
+
 def test_a_stuck_probe_keeps_its_lease_for_exactly_as_long_as_it_lives(run, tmp_path):
     lease = Leases(str(tmp_path)).try_take(
         "thing", Note("earlier", since=time.monotonic()), time.monotonic() + 60
