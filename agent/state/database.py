@@ -13,6 +13,7 @@ FILE = "state.sqlite"
 VERSION = 1
 HISTORY_DAYS = 400
 HISTORY_ROWS = 50_000
+_LOCK_SECONDS = 2.0
 
 _SCHEMA = f"""
 BEGIN;
@@ -62,12 +63,16 @@ def is_damage(error: Exception) -> bool:
     return isinstance(error, sqlite3.DatabaseError)
 
 
+def is_lock(error: Exception) -> bool:
+    return isinstance(error, sqlite3.OperationalError) and str(error) == "database is locked"
+
+
 def connect(folder: str, *, create: bool) -> sqlite3.Connection:
     if create:
         os.makedirs(folder, 0o750, exist_ok=True)
     # A reader too asks for rw, to roll back what a killed writer left. SQLite falls back to read-only.
     uri = f"file:{quote(folder)}/{FILE}?mode={'rwc' if create else 'rw'}"
-    connection = sqlite3.connect(uri, uri=True, timeout=2, check_same_thread=False)
+    connection = sqlite3.connect(uri, uri=True, timeout=_LOCK_SECONDS, check_same_thread=False)
     try:
         connection.execute("PRAGMA cache_size = 32")
         version = connection.execute("PRAGMA user_version").fetchone()[0]
@@ -85,6 +90,13 @@ def read_facts(connection: sqlite3.Connection, into: dict[str, bytes]) -> None:
     """Row by row, so that what precedes any damage is kept."""
     if connection.execute("PRAGMA user_version").fetchone()[0]:
         into.update(connection.execute("SELECT key, CAST(value AS BLOB) FROM facts"))
+
+
+def read_facts_despite_lock(folder: str, into: dict[str, bytes]) -> None:
+    """An agent that froze in mid-write keeps its lock, just when a gate must do without that agent."""
+    uri = f"file:{quote(folder)}/{FILE}?immutable=1"
+    with contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
+        read_facts(connection, into)
 
 
 def verify(connection: sqlite3.Connection) -> None:

@@ -128,8 +128,6 @@ class Store:
             database.read_facts(self._connection, self._facts)
             if self.writable:
                 database.verify(self._connection)
-            else:  # only whoever can drop a checkpoint may resume from it
-                self._facts = {k: v for k, v in self._facts.items() if not k.startswith("checkpoint/")}
         except FileNotFoundError:
             pass
         except (sqlite3.Error, OSError) as error:
@@ -137,10 +135,15 @@ class Store:
             self._disconnect()
             if self.writable and database.is_damage(error):
                 self._save({}, [], damaged=True)
+            elif database.is_lock(error):
+                with contextlib.suppress(sqlite3.Error):
+                    database.read_facts_despite_lock(folder, self._facts)
         if self.writable:
             self._aside = database.kept_aside(folder)
         else:
             self._disconnect()
+            # Only whoever can drop a checkpoint may resume from it.
+            self._facts = {k: v for k, v in self._facts.items() if not k.startswith("checkpoint/")}
 
     def _disconnect(self) -> None:
         if self._connection:

@@ -23,6 +23,16 @@ def reasons(store):
     return [finding.reason for finding in store.findings()]
 
 
+def test_a_file_that_a_frozen_writer_has_locked_is_still_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "_LOCK_SECONDS", 0.01)
+    with contextlib.closing(database.connect(str(tmp_path), create=True)) as frozen:
+        database.write(frozen, {"fault": b"79"}, [])
+        frozen.execute("BEGIN EXCLUSIVE")
+        reader, writer = Store(str(tmp_path)), Store(str(tmp_path), writable=True)
+    assert (reader.get("fault"), writer.get("fault")) == (79, 79)
+    assert save(writer, other=1)
+
+
 def test_format_1_opens_whole(tmp_path):
     """The file as format 1 has it, spelt out so that a change to the code cannot change it too."""
     with contextlib.closing(sqlite3.connect(tmp_path / "state.sqlite")) as old:
