@@ -163,7 +163,7 @@ def serve(config_file: str | None) -> None:
     config_file = config_file and os.path.abspath(config_file)
     if named := os.environ.get("HEALTHCTL_CONFIG"):
         os.environ["HEALTHCTL_CONFIG"] = os.path.abspath(named)
-    config, rejection = last_good.load_or_last_good(config_file)
+    config, rejection = last_good.load_or_last_good(config_file, lambda c: credentials.read(c.agent))
     os.chdir("/")
 
     async def main() -> None:

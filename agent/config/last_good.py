@@ -1,5 +1,7 @@
 """One typo, rolled out to every node, must not empty the cluster: fall back on the last good config."""
 
+from collections.abc import Callable
+
 from agent.config import files
 from agent.config.files import ConfigError
 from agent.config.load import Document, build, load
@@ -11,15 +13,20 @@ from checks import Finding
 KEY = "config"
 
 
-def load_or_last_good(named: str | None) -> tuple[Config, Finding | None]:
+def load_or_last_good(
+    named: str | None, prove: Callable[[Config], object] = lambda config: None
+) -> tuple[Config, Finding | None]:
+    """`prove` raises ConfigError for a config that loads and yet cannot be used."""
     try:
-        return load(named), None
+        prove(config := load(named))
+        return config, None
     except ConfigError as error:
         documents = Store(files.locate(named)["state_dir"]).get(KEY, list[Document])
         if documents is None:
             raise
         try:
-            return build(documents), rejection(error)
+            prove(config := build(documents))
+            return config, rejection(error)
         except ConfigError:
             raise error from None
 

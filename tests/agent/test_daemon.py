@@ -96,6 +96,12 @@ def test_a_bad_config_with_no_good_one_before_it_stops_the_start(node):
     assert (done.returncode, "did you mean path?" in done.stderr) == (3, True)
 
 
+def test_a_token_file_that_is_missing_at_a_start_is_a_bad_config_like_any_other(node):
+    node.serve().stop()
+    node.configure(agent='autodetect = false\ntoken_file = "/no/such/token"')
+    assert markers(node.serve().report()["agent"]) == ["AGENT[CONFIG_REJECTED]"]
+
+
 def test_a_second_agent_is_refused_and_harms_nothing(node):
     node.serve()
     done = node.healthctl("serve")
