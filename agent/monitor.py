@@ -150,6 +150,8 @@ class Monitor:
         record, _ = await self._examine(spec, run, lambda: ())
         if spec.name not in self.slots:
             self.services.events.forget(spec.name)
+            if not record.busy:  # else it belongs to the run that has the resource
+                self.store.put(f"checkpoint/{spec.key}", None)
         return record
 
     def close(self) -> None:

@@ -183,6 +183,14 @@ def test_drives_that_cannot_or_will_not_test_each_get_their_reason(node):
     assert [command.nsid for command in fussy.commands("start")] == [ALL_NAMESPACES, 1]
 
 
+def test_each_run_by_name_of_a_disabled_check_is_a_new_test(node):
+    [drive] = install_drives(node, 1)
+    configure(node, [drive], "enabled = false")
+    node.serve()
+    assert [node.check("nvme_selftest")["status"] for _ in range(2)] == ["pass", "pass"]
+    assert len(drive.commands("start")) == 2
+
+
 def test_without_devices_nothing_is_tested(node):
     [drive] = install_drives(node, 1)
     assert markers(node.check("nvme_selftest")) == ["CHECK_ERROR[MISCONFIGURED]"]
