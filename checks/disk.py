@@ -7,6 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from checks import (
+    NO_RESULT,
     AbsolutePath,
     BaseSettings,
     Case,
@@ -18,6 +19,7 @@ from checks import (
     Outcome,
     Paths,
     Percent,
+    ProbeError,
     Remember,
     Step,
     Summary,
@@ -78,6 +80,8 @@ def measure(step: Step, place: tuple[str, Paths]) -> Usage:
     try:
         found = os.statvfs(path)
     except OSError as error:
+        if error.errno in (errno.EACCES, errno.EPERM, errno.ENOMEM):  # our lack, not the disk's
+            raise ProbeError(NO_RESULT(path, f"cannot look at {path}: {error.strerror}")) from None
         return Usage(error=str(error.strerror))
     mount = mount_holding(read_table(paths.procfs), os.path.realpath(path))
     if mount and mount.fstype == "ext4" and has_aborted(step, path, mount, paths.sysfs):

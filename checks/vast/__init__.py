@@ -20,6 +20,7 @@ from checks.vast.visit import LOCAL_STAGES, Visit, count_peers, visit
 
 GIB = 1 << 30
 _RECOUNT_SECONDS = 0.4
+_OUT_OF_RESOURCES = ("EMFILE", "ENFILE", "ENOMEM")  # the probe's own, which says nothing of the mount
 
 FREE = Metric("vast_free_bytes", "Space that the probe's user can still take.")
 SIZE = Metric("vast_size_bytes", "Size of the share.")
@@ -108,7 +109,9 @@ def _use(settings: Settings, seen: Visit, mount: Mount) -> list[Finding]:
             "" if mount.superblock_read_only else "; if jobs can write, the agent's unit file is the cause"
         )
         findings.append(NOT_USABLE(path, f"{path} is mounted read-only{sandbox}"))
-    if failure:
+    if failure and failure.errno in _OUT_OF_RESOURCES:
+        findings.append(NO_RESULT(path, f"the probe could not go past {failure.stage}: {failure.text}"))
+    elif failure:
         reason = NO_SPACE if failure.errno in ("ENOSPC", "EDQUOT") else NOT_USABLE
         squashed = failure.errno in ("EACCES", "EPERM") and seen.user == "root"
         hint = "; root may be squashed, so set probe_user" if squashed else ""

@@ -1,8 +1,11 @@
+import errno
+import os
+
 import pytest
 from msgspec import structs
 
-from checks import Outcome
-from checks.disk import CHECK, GIB, Usage
+from checks import Outcome, ProbeError
+from checks.disk import CHECK, GIB, Usage, measure
 from checks.readers.mounts import Mount
 from checks.testing import Bench
 from tests.node import markers
@@ -45,3 +48,13 @@ def test_real_paths_are_judged_one_by_one(node):
     result = node.check("disk", "--set", f'paths=["{node.root}/", "/no/such"]', "--set", "min_free_gib=1e9")
     assert markers(result) == ["DISK_UNHEALTHY[NO_SPACE]", "DISK_UNHEALTHY[MISSING]"]
     assert [finding["subject"] for finding in result["findings"]] == [str(node.root), "/no/such"]
+
+
+@pytest.mark.parametrize("number", [errno.EACCES, errno.ENOMEM])
+def test_a_path_that_the_probe_could_not_look_at_is_not_missing(monkeypatch, number):
+    def refuse(path):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "statvfs", refuse)
+    with pytest.raises(ProbeError, match=r"CHECK_ERROR\[NO_RESULT\]"):
+        measure(lambda name: None, ("/scratch", "/proc"))

@@ -103,6 +103,7 @@ def test_a_broken_table_or_an_unknown_user_is_no_verdict_on_the_storage(node):
         ({"min_free_gib": 1025}, ["NO_SPACE"]),
         ({"seen": {"failure": Failure("fsync", "EDQUOT", "")}}, ["NO_SPACE"]),
         ({"seen": {"failure": Failure("statvfs", "ESTALE", "")}}, ["NOT_USABLE"]),
+        ({"seen": {"failure": Failure("create", "ENFILE", "")}}, ["NO_RESULT"]),
         ({"seen": {"replaced": True}}, ["WRONG_FILESYSTEM"]),
         ({"seen": {"peers": Peers(peers=1)}, "min_established_peers": 2}, ["TRANSPORT_DEGRADED"]),
         ({"end": "timeout", "seen": {"peers": Peers()}}, ["HUNG"]),
