@@ -47,8 +47,7 @@ def run(argv: list[str]) -> int:
 
 def main() -> "NoReturn":
     try:
-        for stream in (sys.stdout, sys.stderr):
-            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        _open_streams()
         try:
             code = run(sys.argv[1:])
         except SystemExit as stop:  # --help and --version
@@ -68,6 +67,15 @@ def main() -> "NoReturn":
         code = _complain(f"internal error: {error!r}; set HEALTHCTL_DEBUG=1 for the place")
     # Tearing the interpreter down takes time, and would wait for anything that is stuck.
     os._exit(code)
+
+
+def _open_streams() -> None:
+    # In place of a closed one, the next file that we open would take its number, and our output.
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 
 
 def _complain(message: str) -> int:

@@ -24,5 +24,5 @@ def require_pattern(key: str, pattern: str | None) -> None:
     """Refuse a setting that is not a regular expression."""
     try:
         re.compile(pattern or "")
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"{key} is not a regular expression: {error}") from None

@@ -19,6 +19,7 @@ from tests.share import Share
         (["check", "--set", "path=/x"], "exactly one check"),
         (["check", "vast", "--set", "pth=/x"], "--set: checks.vast.pth: unknown key; did you mean path?"),
         (["check", "--budget", "soon"], "not a duration"),
+        (["check", "vast", "--set", "expected_source_pattern=a{99999999999}"], "not a regular expression"),
         (["gate", "prolog"], "--local needs no agent"),
         (["gate", "night", "--local"], "there are: prolog, validate"),
         (["status"], "Start it with healthctl serve"),
@@ -28,6 +29,12 @@ def test_a_usage_error_exits_3_with_its_cause(node, arguments, words):
     done = node.healthctl(*arguments)
     assert (done.returncode, done.stdout) == (3, "")
     assert words in done.stderr
+
+
+def test_a_gate_gives_its_exit_code_with_every_stream_closed(node):
+    node.configure(Share(node).table)
+    command = ["sh", "-c", '"$0" gate prolog --local <&- >&- 2>&-', HEALTHCTL]
+    assert subprocess.run(command, env=node.env).returncode == 0
 
 
 def test_check_needs_no_config_and_prints_plain_lines_into_a_pipe(node):
