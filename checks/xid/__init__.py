@@ -106,7 +106,7 @@ def _update(case: XidCase) -> None:
     memory.ledger.take_in(case, log, log.summary.found)
     memory.identify(log.summary.gpus, readings)
     for address, reading in readings.items():
-        memory.follow_recovery(address, reading)
+        memory.follow_recovery(address, reading, log.summary.actions.get(address))
     memory.ledger.clear(case.cleared)
 
 

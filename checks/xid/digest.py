@@ -23,7 +23,7 @@ _SXID = re.compile(rf"nvidia-nvswitch\d*: +SXid \({_ADDRESS}\): +([0-9]{{1,9}})(
 _PROCESS = re.compile(r"pid=[^,]*, (?:name=(?:(?:\\x[0-9a-f]{2}|.){0,15}|[^,]*), )?", re.DOTALL)
 _CAUSE = re.compile(r"caused by previous Xid ([0-9]{1,9})")
 _FATALITY = re.compile(r"\b(Non-?)?[Ff]atal\b")
-_RECOVERY = re.compile(r"action changed from 0x([0-9a-fA-F]+)\b.*? to 0x([0-9a-fA-F]+)\b")
+_RECOVERY = re.compile(r"action changed from 0x([0-9a-fA-F]+)\b.*? to 0x([0-9a-fA-F]{1,8})\b")
 
 _UNNUMBERED = [
     (FALLEN_OFF_BUS, re.compile(rf"NVRM: GPU (?:at )?{_ADDRESS}(?:: GPU)? has fallen off the bus")),
@@ -41,6 +41,7 @@ class DriverLog(Struct):
     found: Events
     gpus: dict[str, Identity]
     quoted: int = 0  # records with an Xid after other text: a forgery, or a header that we do not know
+    actions: dict[str, int] = {}  # by GPU, the last recovery action logged
 
 
 class DriverDigest:
@@ -50,6 +51,7 @@ class DriverDigest:
         self._introduced = ""  # the GPU that a serial number would belong to
         self._absent_lines: list[str] = []
         self._quoted = 0
+        self._actions: dict[str, int] = {}
 
     def add(self, record: KernelRecord) -> bool:
         self._tally.see(record)
@@ -67,7 +69,7 @@ class DriverDigest:
         return kind is not None
 
     def summary(self) -> DriverLog:
-        return DriverLog(self._tally.summary(), dict(self._gpus), self._quoted)
+        return DriverLog(self._tally.summary(), dict(self._gpus), self._quoted, dict(self._actions))
 
     def _xid(self, record: KernelRecord) -> Kind | None:
         if not (xid := _XID.match(record.text)):
@@ -75,10 +77,15 @@ class DriverDigest:
         address, number = pci_address(xid[1]), str(int(xid[2]))
         process = _PROCESS.match(record.text, xid.end())
         message = record.text[(process or xid).end() :]
-        if number == "154" and (change := _RECOVERY.search(message)) and not int(change[2], 16):
-            if int(change[1], 16):
-                self._tally.recover(address, record)
-            return Kind(XID.name, number, address, "pass")
+        if number == "154":
+            change = _RECOVERY.search(message)
+            self._actions.pop(address, None)
+            if change and not int(change[2], 16):
+                if int(change[1], 16):
+                    self._tally.recover(address, record)
+                return Kind(XID.name, number, address, "pass")
+            if change and len(self._actions) < _MAX_GPUS:
+                self._actions[address] = int(change[2], 16)
         return Kind(XID.name, number, address, _status(number, message))
 
     def _absent(self, text: str) -> re.Match[str] | None:

@@ -8,6 +8,9 @@ from checks.readers.kernel_events import Entry, Ledger
 from checks.readers.nvml.offenders import Record
 from checks.readers.nvml.readings import Identity
 
+# Drain P2P and Recover IMEX Domain need no reset. The driver lifts them itself, and may log nothing then.
+_SELF_LIFTING = (3, 5)
+
 
 class Reading(Struct):
     """What NVML said of a GPU, no earlier than `uptime`."""
@@ -40,10 +43,13 @@ class Memory(Struct):
         if readings:  # a virtual machine can come back with other GPUs, at other addresses
             self.gpus = {at: gpu for at, gpu in self.gpus.items() if at in readings or self.entries_of(at)}
 
-    def follow_recovery(self, address: str, reading: Reading) -> None:
+    def follow_recovery(self, address: str, reading: Reading, logged_action: int | None) -> None:
         """An action that returns to zero ends the faults logged while it was still seen set, and no later."""
         entries = self.entries_of(address)
         set_at = self.recovering.get(address, -1.0)
+        if logged_action in _SELF_LIFTING:
+            changes = (entry.event.read_at for entry in entries if entry.event.kind.reason == "154")
+            set_at = max([set_at, *changes])
         if reading.uptime <= set_at or reading.recovery_action is None:
             return
         if reading.recovery_action:

@@ -226,6 +226,13 @@ def test_a_recovery_action_that_was_never_seen_set_ends_nothing(gpus):
     assert gpus.log(xid(79), recovery(0, 2)).nvml(0).reasons() == ["79", "154"]
 
 
+@pytest.mark.parametrize("action", [3, 5])
+def test_an_action_that_lifts_itself_in_silence_between_two_runs_is_over(gpus, action):
+    assert gpus.nvml(0).log(xid(149, f"NETIR Fatal {LINK}"), recovery(0, action)).reasons() == ["149", "154"]
+    assert gpus.log(xid(48)).restart().nvml(0).reasons() == ["48"]
+    assert gpus.log(recovery(0, action), recovery(action, 1)).nvml(0).reasons() == ["48", "154"]
+
+
 def test_a_fault_newer_than_the_last_set_action_outlives_the_recovery(gpus):
     gpus.log(xid(119)).nvml(1).judge()
     assert gpus.log(xid(48)).reasons() == ["119", "48"]
