@@ -3,6 +3,8 @@
 import os
 import re
 
+from checks.readers.sysfs import driver_of
+
 _NVIDIA = "0x10de"
 _GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers; an NVSwitch is a bridge, 0x0680
 _PASSTHROUGH = re.compile(r"vfio|pci-stub|pciback")  # Grace's variant driver is nvgrace_gpu_vfio_pci
@@ -23,15 +25,8 @@ def _is_gpu(device: str) -> bool:
         _read(f"{device}/vendor") == _NVIDIA
         and _read(f"{device}/class").startswith(_GPU_CLASSES)
         and not os.path.lexists(f"{device}/physfn")
-        and not _PASSTHROUGH.search(_driver(device))
+        and not _PASSTHROUGH.search(driver_of(device))
     )
-
-
-def _driver(device: str) -> str:
-    try:
-        return os.path.basename(os.readlink(f"{device}/driver"))
-    except OSError:
-        return ""
 
 
 def _read(path: str) -> str:

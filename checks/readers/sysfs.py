@@ -25,3 +25,11 @@ def entries(folder: str) -> list[str]:
     except (FileNotFoundError, NotADirectoryError):
         return []
     return sorted(names, key=lambda name: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(8), name))
+
+
+def driver_of(device: str) -> str:
+    """The name of the driver that is bound to the device in this folder, or ""."""
+    try:
+        return os.path.basename(os.readlink(f"{device}/driver"))
+    except OSError:
+        return ""

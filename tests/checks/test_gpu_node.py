@@ -167,10 +167,13 @@ def test_gpus_that_are_lost_or_crash_nvml_hide_no_other(node):
     }
 
 
-def test_a_gpu_that_this_process_may_not_open_is_not_blamed(node):
+@pytest.mark.parametrize("closed", [True, False], ids=["a device cgroup", "a container with one GPU"])
+def test_a_gpu_that_this_process_may_not_open_is_not_blamed(node, closed):
     gpus = install_gpus(node, count=2)
     gpus.fail(1, "Handle", nvml.NOT_FOUND)
-    (node.devfs / "nvidia1").symlink_to("nowhere")  # closed even to root, as in a device cgroup
+    (node.devfs / "nvidia0").touch()
+    if closed:
+        (node.devfs / "nvidia1").symlink_to("nowhere")  # even to root
     assert found(node.check("gpu")) == {("error", "MISCONFIGURED", gpus.addresses[1])}
 
 

@@ -4,6 +4,7 @@ from checks import Context
 from checks.readers.nvml.queries import Target, list_gpus, read_gpu
 from checks.readers.nvml.readings import Fabric, Failure, Gpu, Gpus, Hbm, Return
 from checks.readers.pci import nvidia_gpus
+from checks.readers.sysfs import driver_of
 
 __all__ = ["Fabric", "Failure", "Gpu", "Gpus", "Hbm", "Return", "observe_gpus", "read_gpus"]
 
@@ -26,6 +27,9 @@ async def _read_unlisted(ctx: Context) -> Gpus:
 async def _survey(ctx: Context, addresses: list[str]) -> Gpus:
     if not addresses:
         return {}
-    targets = {f"nvml:{address}": Target(address, ctx.paths.devfs) for address in addresses}
+    bound = sum(
+        driver_of(f"{ctx.paths.sysfs}/bus/pci/devices/{address}") == "nvidia" for address in addresses
+    )
+    targets = {f"nvml:{address}": Target(address, ctx.paths.devfs, bound) for address in addresses}
     outcomes = await ctx.survey(read_gpu, targets)
     return {target.address: outcomes[lease] for lease, target in targets.items()}

@@ -36,6 +36,7 @@ class _Unrepairable(ctypes.Structure):
 class Target(Struct):
     address: str
     devfs: str
+    bound: int = 0  # GPUs that the driver has taken, each of which gets a device file
 
 
 def list_gpus(step: Step, _: None) -> list[str]:
@@ -67,7 +68,7 @@ def read_gpu(step: Step, target: Target) -> Gpu:
         for name, read in (("state", _read_state), ("memory", _read_hbm), ("links", _read_links)):
             step(f"NVML {name}", gpu)
             read(device, gpu)
-    elif gpu.failures["handle"].code != Return.GPU_IS_LOST and _confined(target.devfs):
+    elif gpu.failures["handle"].code != Return.GPU_IS_LOST and _confined(target):
         gpu.failures["handle"] = Failure(Return.NO_PERMISSION.value, "this process may not open every GPU")
     return gpu
 
@@ -78,9 +79,10 @@ def _initialise(step: Step) -> Failure | None:
     return initialise()
 
 
-def _confined(devfs: str) -> bool:
-    """Inside a job's device cgroup, NVML denies that the other jobs' GPUs exist."""
-    return not all(os.access(node, os.R_OK | os.W_OK) for node in glob.glob(f"{devfs}/nvidia[0-9]*"))
+def _confined(target: Target) -> bool:
+    """In a job's device cgroup, or a container given some GPUs, NVML denies that the others exist."""
+    nodes = glob.glob(f"{target.devfs}/nvidia[0-9]*")
+    return 0 < len(nodes) < target.bound or not all(os.access(node, os.R_OK | os.W_OK) for node in nodes)
 
 
 def _read_identity(device: Device, gpu: Gpu) -> None:
