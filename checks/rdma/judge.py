@@ -72,18 +72,21 @@ def _match_records(case: RdmaCase, links: list[Link], unread: list[Device]) -> l
     """Give each link its record, brought up to date, and return the records of ports that are gone."""
     spare = [r for r in case.memory.records if not (case.cleared(r.name) or case.cleared(r.device))]
     # By address first, since udev renames devices and numbers shift when a card is lost.
-    for field in ("address", "name"):
-        for link in links:
-            if not link.record and (mark := link.device.address if field == "address" else link.name):
-                same = (r for r in spare if getattr(r, field) == mark and r.number == link.port.number)
-                if record := next(same, None):
-                    link.record = record
-                    spare.remove(record)
+    for link in links:
+        if link.device.address:
+            link.record = _take(spare, link, "address", link.device.address)
+    renumbered = not any(link.record for link in links)
+    for link in links:
+        # An uncabled port can be given the name of a lost card.
+        if not link.record and (link.port.linked or renumbered or not link.device.address):
+            link.record = _take(spare, link, "name", link.name)
     for link in links:
         if link.port.active and not link.record:
             link.record = Record(link.device.name, link.port.number)
         if link.record and link.port.state:
-            link.record.device, link.record.address = link.device.name, link.device.address
+            link.record.device = link.device.name
+            if link.port.active:
+                link.record.address = link.device.address
             history.take_in(case.settings, link.record, link.port, case.uptime)
 
     left_out = [reading.device for reading in case.observation.readings if reading.outcome is None]
@@ -97,6 +100,13 @@ def _match_records(case: RdmaCase, links: list[Link], unread: list[Device]) -> l
     ]
     case.memory.records = [*(link.record for link in links if link.record), *spare]
     return [record for record in spare if not _among(record, unread)]
+
+
+def _take(records: list[Record], link: Link, field: str, value: str) -> Record | None:
+    record = next((r for r in records if getattr(r, field) == value and r.number == link.port.number), None)
+    if record:
+        records.remove(record)
+    return record
 
 
 def _among(record: Record, devices: list[Device]) -> bool:

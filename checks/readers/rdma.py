@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec import Struct, structs
 
 from checks import Context, Step
-from checks.readers.sysfs import attribute, entries, number
+from checks.readers.sysfs import attribute, driver_of, entries, number
 
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _RATE = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) Gb/sec")
@@ -68,9 +68,7 @@ def list_devices(sysfs: str) -> list[Device]:
                 address=parent if _PCI_ADDRESS.fullmatch(parent) else "",
                 board=attribute(f"{folder}/board_id"),
                 firmware=attribute(f"{folder}/fw_ver"),
-                virtual_function=any(
-                    os.path.lexists(f"{folder}/device/{mark}") for mark in ("physfn", "sfnum")
-                ),
+                virtual_function=_is_virtual(f"{folder}/device"),
             )
         )
     return devices
@@ -126,6 +124,14 @@ def parse_state(text: str) -> str:
 def parse_rate(text: str) -> float:
     """400 from `400 Gb/sec (4X NDR)`."""
     return float(match[1]) if (match := _RATE.match(text)) else 0.0
+
+
+def _is_virtual(function: str) -> bool:
+    if any(os.path.lexists(f"{function}/{mark}") for mark in ("physfn", "sfnum")):
+        return True
+    # Azure's accelerated networking: the host takes this function away whenever it is serviced.
+    masters = (f"{function}/net/{name}/master/device" for name in entries(f"{function}/net"))
+    return "hv_netvsc" in map(driver_of, masters)
 
 
 def _read_link(device: str, port_number: int) -> Port:

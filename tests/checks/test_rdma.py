@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from checks import Clear, Outcome
 from checks.rdma import CHECK
 from checks.rdma.probe import Observation, Reading
-from checks.readers.rdma import Device, Port, Query, parse_rate, parse_state, read_ports
+from checks.readers.rdma import Device, Port, Query, list_devices, parse_rate, parse_state, read_ports
 from checks.testing import Bench
 from tests.node import markers
 from tests.standins import rdma as standin
@@ -74,6 +74,17 @@ def test_the_lost_card_is_named_by_its_address_when_the_names_shift():
     tell(bench, card(0), card(1))
     [finding] = bench.judge(Observation([card(1, name="mlx5_0")])).findings
     assert finding.detail == "mlx5_0:1 at 0000:00:00.0 was active before, and is gone"
+
+
+@pytest.mark.parametrize("others", [[], [card(5)]])
+def test_an_uncabled_port_does_not_inherit_the_record_of_a_lost_card_with_its_name(others):
+    bench = Bench(CHECK)
+    tell(bench, card(0), card(1, "DOWN"), *others)
+    bench.reboot()
+    lost = tell(bench, card(1, "DOWN", name="mlx5_0"), *others)
+    assert lost == f"fail {'MISSING' if others else 'DOWN'}(mlx5_0:1)"
+    bench.reboot()
+    assert tell(bench, card(0), card(1, "DOWN"), *others) == "pass"
 
 
 def test_a_device_that_is_now_left_out_is_forgotten():
@@ -220,6 +231,13 @@ def test_the_reader_skips_unreadable_counters_and_believes_efas_interface(node):
     [[first], [second]] = (read_ports(print, Query(str(node.sysfs), f"mlx5_{n}", wanted)) for n in range(2))
     assert first.counters == {"carrier_down_count": 2, "roce_slow_restart": 0}
     assert second.state == "DOWN"
+
+
+def test_the_function_behind_a_hyper_v_interface_is_virtual(node):
+    for port, driver in zip(standin.install_ports(node, 2), ("hv_netvsc", "bonding"), strict=True):
+        master = node.write(port.pci / "net/eth1/master/device/uevent", "").parent
+        (master / "driver").symlink_to(f"../drivers/{driver}")
+    assert [device.virtual_function for device in list_devices(str(node.sysfs))] == [True, False]
 
 
 def test_the_agent_watches_data_ports_and_leaves_the_others_out(node):
