@@ -30,8 +30,9 @@ NvmeCase = Case[Settings, Observation, Memory]
 def judge(case: NvmeCase) -> Judgement:
     drives, memory = case.observation.drives, case.memory
     records = _record_names(drives)
+    rebooted = memory.boot_id != case.boot_id
     _forget(case, records)
-    yield from _presence(case)
+    yield from _presence(case, rebooted)
     barrier = "" if case.named else _barrier(case)
     read = 0
     for drive in drives:
@@ -103,11 +104,11 @@ def _forget(case: NvmeCase, records: dict[str, str]) -> None:
     memory.boot_id = case.boot_id
 
 
-def _presence(case: NvmeCase) -> Iterator[Finding]:
+def _presence(case: NvmeCase, rebooted: bool) -> Iterator[Finding]:
     # Only a drive that we have seen is worth a reboot: the config itself may be what is wrong.
     gone = [reasons.MISSING(each.subject, each.detail, repair="none") for each in case.observation.absent]
     if not case.settings.devices:
-        gone += _empty_slots(case)
+        gone += _empty_slots(case, rebooted)
     yield from gone
     found = len(case.observation.drives)
     expected = int(case.named) if case.settings.expected_count is None else case.settings.expected_count
@@ -115,14 +116,22 @@ def _presence(case: NvmeCase) -> Iterator[Finding]:
         yield reasons.MISSING("", f"found {found} NVMe drives; expected at least {expected}", repair="none")
 
 
-def _empty_slots(case: NvmeCase) -> Iterator[Finding]:
+def _empty_slots(case: NvmeCase, rebooted: bool) -> Iterator[Finding]:
     slots = case.memory.slots
-    present = {drive.controller.address: drive.controller.serial for drive in case.observation.drives}
+    controllers = [drive.controller for drive in case.observation.drives]
+    # One that is still starting has not said what it is, and may be a cloud volume.
+    present = {
+        each.address: each.serial or slots.get(each.address, "")
+        for each in controllers
+        if each.serial or each.state == "live" or each.address in slots
+    }
     empty = [address for address in slots if address not in present]
     # A new card or BIOS can renumber the bus: then as many addresses are new as are empty.
     renumbered = len(present.keys() - slots.keys()) >= len(empty)
+    # A virtual machine that was stopped comes back with other drives, and on Azure at other addresses.
+    other_host = rebooted and set(slots.values()).isdisjoint(present.values())
     for address in empty:
-        if renumbered and slots[address] in present.values():
+        if renumbered and (other_host or slots[address] in present.values()):
             del slots[address]
         else:
             yield reasons.MISSING(address, f"the drive at {address} (serial {slots[address]}) is gone")

@@ -152,6 +152,22 @@ def test_a_renumbered_bus_is_no_loss_unless_a_drive_went_with_it():
     assert told(bench.judge(seen(drive(3, serial="S1")))) == ("fail", ["MISSING"])
 
 
+def test_a_virtual_machine_that_restarts_on_another_host_has_lost_no_drive():
+    bench = Bench(CHECK)
+    bench.judge(seen(drive(1), drive(2)))
+    bench.reboot()
+    assert told(bench.judge(seen(drive(3), drive(4)))) == PASS
+    bench.reboot()
+    assert [f.subject for f in bench.judge(seen(drive(3), drive(5))).findings] == [address(4)]
+
+
+def test_a_controller_that_has_not_said_what_it_is_takes_no_slot():
+    bench = Bench(CHECK)
+    attaching = Drive(Controller("nvme2", address(2), "connecting"))  # it turns out to be a cloud volume
+    bench.judge(seen(drive(1), attaching))
+    assert told(bench.judge(seen(drive(1)))) == PASS
+
+
 def test_no_drives_skip_unless_some_are_expected():
     assert Bench(CHECK).judge(seen()).status == "skip"
     assert told(Bench(CHECK, named=True).judge(seen())) == ("fail", ["MISSING"])
