@@ -2,6 +2,8 @@
 
 import os
 import re
+import time
+from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -12,6 +14,7 @@ _MEM_TOTAL = re.compile(r"^MemTotal: +([0-9]{1,18}) kB", re.MULTILINE)
 _ARRAY = re.compile(r"^(md\w+) : (\w+)(.*(?:\n[ \t]+\S.*)*)", re.MULTILINE)
 _MEMBERS = re.compile(r"\[([0-9]{1,4})/([0-9]{1,4})\] \[[U_]+\]")
 _PF_KTHREAD = 0x00200000
+_STILL_SECONDS = 0.1
 
 
 class Array(Struct, frozen=True):
@@ -94,9 +97,17 @@ def parse_mdstat(text: str) -> list[Array]:
 
 
 def blocked_processes(procfs: str) -> list[Blocked]:
-    """User processes whose main thread is in state D. Some kernel threads idle in that state."""
+    """User processes whose main thread stays in state D for a moment. A busy reader runs meanwhile."""
+    first = _in_state_d(procfs, filter(str.isdecimal, os.listdir(procfs)))
+    if first:
+        time.sleep(_STILL_SECONDS)
+    return [process for process in _in_state_d(procfs, (str(p.pid) for p in first)) if process in first]
+
+
+def _in_state_d(procfs: str, pids: Iterable[str]) -> list[Blocked]:
+    """Kernel threads are left out, since some idle in that state."""
     blocked = []
-    for pid in filter(str.isdecimal, os.listdir(procfs)):
+    for pid in pids:
         # The name comes first, and can hold spaces and brackets.
         head, _, tail = attribute(f"{procfs}/{pid}/stat").rpartition(") ")
         fields = tail.split() if tail.startswith("D ") else []

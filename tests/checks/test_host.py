@@ -144,6 +144,14 @@ def test_the_process_table_gives_user_processes_in_state_d(node):
     assert blocked_processes(str(node.procfs)) == [Blocked(5, "a) D (b", 77, 7)]
 
 
+def test_a_busy_reader_is_not_reported_and_so_causes_no_write_of_the_memory(node, monkeypatch):
+    for pid in (5, 6):
+        node.write(f"proc/{pid}/stat", f"{pid} (python) D 1 1 1 0 -1 0 {'0 ' * 12}77 0 0\n")
+        node.write(f"proc/{pid}/status", "voluntary_ctxt_switches:\t3\n")
+    monkeypatch.setattr("time.sleep", lambda _: node.write("proc/6/status", "voluntary_ctxt_switches:\t9\n"))
+    assert [process.pid for process in blocked_processes(str(node.procfs))] == [5]
+
+
 @given(st.text(), st.integers(0, len(MDSTAT)), st.lists(st.integers(0, 64), min_size=1))
 def test_the_parsers_take_any_text(noise, cut, widths):
     assert len(parse_mdstat(MDSTAT[:cut] + noise)) >= MDSTAT[:cut].count("blocks")
