@@ -27,10 +27,12 @@ class Settings(GpuSettings, frozen=True):
 class Memory(Struct):
     # The most links seen up, by model and address. A dead switch takes as many from every GPU.
     most_links: dict[str, dict[str, int]] = {}
+    in_rack: list[str] = []  # the GPUs that have been in a fabric that spans nodes
     records: list[Record] = []
 
 
 _MANAGER = "Look at the fabric manager: nvidia-fabricmanager on this node, or NMX on the rack's switches."
+_DETACHED = f"{_MANAGER} If the tray left its rack on purpose, run healthctl clear nvlink."
 
 CODE = Code("NVLINK_DEGRADED")
 LINK_DOWN = CODE.reason(
@@ -112,8 +114,9 @@ def judge(case: Case[Settings, Gpus, Memory]) -> Judgement:
     offenders = track_offenders(
         case, case.memory.records, REPEAT_OFFENDER, identities, [] if switch else down
     )
+    detached = _detached(case, outcomes)
     yield Remember(case.memory)
-    yield from escalate(offenders, [*down, *_fabric_faults(gpus)])
+    yield from escalate(offenders, [*down, *detached, *_fabric_faults(gpus)])
     unseen = list(blind_spots(outcomes, vital=("links", "fabric")))
     yield from unseen
 
@@ -125,7 +128,7 @@ def judge(case: Case[Settings, Gpus, Memory]) -> Judgement:
             state = [(FABRIC_STATE, fabric.state), (FABRIC_STATUS, fabric.status), (CLIQUE, fabric.clique)]
             yield from gauges(gpu, state + health)
 
-    if short or any(_up(gpu) or gpu.fabric for gpu in gpus):
+    if short or detached or any(_up(gpu) or gpu.fabric for gpu in gpus):
         links = counted(sum(len(_up(gpu)) for gpu in gpus), "link")
         lacking = {"links (MIG)": sum(bool(g.mig) for g in gpus), "fabric": sum(not g.fabric for g in gpus)}
         yield Summary(f"{links} up on {counted(len(gpus), 'GPU')}{not_offered(gpus, lacking)}")
@@ -183,6 +186,18 @@ def _link_down(gpu: Gpu, expected: int, peers: list[Gpu], switch: bool) -> Findi
     if switch and not wanted:  # links to an A100 board's switches come up only with the fabric manager
         return blame(LINK_DOWN, gpu, what, action=_MANAGER, repair="none")
     return blame(LINK_DOWN, gpu, what)
+
+
+def _detached(case: Case[Settings, Gpus, Memory], outcomes: Gpus) -> list[Finding]:
+    """A tray that is cut off from its rack can claim to have no fabric at all, and then imex skips too."""
+    gpus = readable({address: outcome for address, outcome in outcomes.items() if outcome.end == "done"})
+    before = {address for address in case.memory.in_rack if not case.cleared(address)}
+    case.memory.in_rack = sorted(before | {gpu.address for gpu in gpus if gpu.fabric and gpu.fabric.cluster})
+    return [
+        blame(FABRIC_NOT_READY, gpu, "was in a rack's fabric, and now reports none", action=_DETACHED)
+        for gpu in gpus
+        if gpu.address in before and not (gpu.fabric or gpu.mig or "fabric" in gpu.failures)
+    ]
 
 
 def _fabric_faults(gpus: list[Gpu]) -> Iterator[Finding]:

@@ -82,6 +82,18 @@ def test_one_gpus_fabric(fabric, status, reason):
     assert found(verdict) == [(status, reason, at(1))]
 
 
+def test_a_tray_that_no_longer_has_its_racks_fabric_fails_until_cleared():
+    bench, detached = Bench(CHECK), board(fabric=None)
+    bench.judge(board(fabric=rack()))
+    bench.reboot()
+    assert found(bench.judge(detached)) == [("fail", "FABRIC_NOT_READY", at(number)) for number in range(4)]
+    assert bench.judge(board(fabric=None, mig=True)).status == "pass"
+    assert bench.judge(board(fabric=None, failures={"fabric": Failure(999, "?")})).status == "error"
+    assert bench.judge(board({0: hung(value=gpu(0, fabric=None).value)}, fabric=rack())).status == "error"
+    assert bench.judge(detached).status == "fail"
+    assert bench.judge(detached, clears=[Clear()]).status == bench.judge(detached).status == "pass"
+
+
 def test_bandwidth_that_all_gpus_lack_is_a_shared_warning():
     verdict = Bench(CHECK).judge(board(fabric=rack(0x1A9, 3)))
     assert {(finding.status, finding.scope) for finding in verdict.findings} == {("warn", "shared")}
