@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import faulthandler
 import gc
 import logging
 import os
@@ -39,11 +38,11 @@ _REBIND_SECONDS = 5.0
 
 
 class Daemon:
-    def __init__(self, config_file: str | None, config: Config, systemd: Systemd) -> None:
+    def __init__(self, config_file: str | None, config: Config, systemd: Systemd, launcher: Launcher) -> None:
         self._config_file, self._systemd = config_file, systemd
         self._tasks = Tasks()
         store = Store(config.paths.state_dir, writable=True)
-        self._monitor = Monitor(config, store, Launcher(), live=True, gating=True)
+        self._monitor = Monitor(config, store, launcher, live=True, gating=True)
         self._gates = Gates(self._monitor)
         self._operators = Operators(self._gates)
         self._scheduler = Scheduler(self._monitor, self._tasks)
@@ -153,21 +152,3 @@ class Daemon:
         if self._monitor.overrides.pause:
             self._tasks.start(self._operators.end_overdue_pause())
             self._pause_timer = asyncio.get_running_loop().call_later(1, self._time_pause)
-
-
-def serve(config_file: str | None) -> None:
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the loop takes it over
-    systemd = Systemd()
-    if systemd.watchdog_seconds:
-        faulthandler.enable()  # the watchdog's SIGABRT then logs where we froze
-    config_file = config_file and os.path.abspath(config_file)
-    if named := os.environ.get("HEALTHCTL_CONFIG"):
-        os.environ["HEALTHCTL_CONFIG"] = os.path.abspath(named)
-    config, rejection = last_good.load_or_last_good(config_file, lambda c: credentials.read(c.agent))
-    os.chdir("/")
-
-    async def main() -> None:
-        await Daemon(config_file, config, systemd).run(rejection)
-
-    # Not asyncio.run, whose clean-up waits for tasks that may never end.
-    asyncio.new_event_loop().run_until_complete(main())

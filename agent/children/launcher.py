@@ -34,7 +34,7 @@ class Launcher:
         self._listeners: dict[int, Callable[[Reply], None]] = {}
 
     def fork_server(self) -> None:
-        """Make the server a copy of this process, sparing a command its start-up.
+        """Make the server a copy of this process, which spares it a start-up and shares our memory.
 
         Only before any thread or event loop exists.
         """

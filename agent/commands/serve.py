@@ -13,10 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import logging
+    from agent import startup
 
-    from agent import daemon, logs
-
-    logs.start(logging.INFO)
-    daemon.serve(arguments.config)
+    startup.serve(arguments.config)
     return 0

@@ -1,0 +1,52 @@
+"""Starting the agent, in the order that keeps it small."""
+
+import asyncio
+import faulthandler
+import gc
+import importlib
+import logging
+import os
+import signal
+
+from agent import logs
+from agent.children.launcher import Launcher
+from agent.config.last_good import load_or_last_good
+from agent.http import credentials
+from agent.systemd import Systemd
+
+
+def serve(config_file: str | None) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the loop takes it over
+    logs.start(logging.INFO)
+    systemd = Systemd()
+    config_file = config_file and os.path.abspath(config_file)
+    if named := os.environ.get("HEALTHCTL_CONFIG"):
+        os.environ["HEALTHCTL_CONFIG"] = os.path.abspath(named)
+    config, rejection = load_or_last_good(config_file, lambda tried: credentials.read(tried.agent))
+    os.chdir("/")
+
+    # After the checks are imported, so that the two processes share them, and before the HTTP stack is.
+    gc.freeze()
+    launcher = Launcher()
+    launcher.fork_server()
+    if systemd.watchdog_seconds:
+        faulthandler.enable()  # the watchdog's SIGABRT then logs where we froze
+    _import_aiohttp()
+    from agent.daemon import Daemon
+
+    async def main() -> None:
+        await Daemon(config_file, config, systemd, launcher).run(rejection)
+
+    # Not asyncio.run, whose clean-up waits for tasks that may never end.
+    asyncio.new_event_loop().run_until_complete(main())
+
+
+def _import_aiohttp() -> None:
+    """Its client, which the agent never uses, would parse and keep every trusted certificate."""
+    before = os.environ.get("SSL_CERT_FILE")
+    os.environ["SSL_CERT_FILE"] = os.devnull
+    importlib.import_module("aiohttp")
+    if before is None:
+        del os.environ["SSL_CERT_FILE"]
+    else:
+        os.environ["SSL_CERT_FILE"] = before
