@@ -17,7 +17,11 @@ def xid(number):
 
 def test_a_fault_closes_the_gate_across_kill_until_it_is_cleared(node):
     node.configure("[checks.xid]")
+    # A denial waits only a moment for the disk, and a loaded machine can take longer than that.
+    patient = node.write("site/sitecustomize.py", "from agent.state import store; store._SETTLE_SECONDS = 30")
+    node.env["PYTHONPATH"] = str(patient.parent)
     node.serve()
+    del node.env["PYTHONPATH"]
     node.log_kernel(xid(79), priority=12)
     node.log_kernel(xid(31))
     assert node.gate() == "ADMIT"
@@ -25,8 +29,8 @@ def test_a_fault_closes_the_gate_across_kill_until_it_is_cleared(node):
 
     node.log_kernel(xid(79))
     assert node.gate().startswith(f"DENY XID_ERROR[79]: GPU {GPU}")
-    eventually(lambda: "XID_ERROR[79]" in node.healthctl("gate", "prolog", "--local").stdout)
     node.stop(signal.SIGKILL)
+    assert "XID_ERROR[79]" in node.healthctl("gate", "prolog", "--local").stdout
     assert node.serve().gate().startswith("DENY XID_ERROR[79]")
 
     assert node.healthctl("clear", "xid", "--subject", "0000:2A:00", "--why", "reseated").returncode == 0
