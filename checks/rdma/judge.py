@@ -16,6 +16,8 @@ DROPS = Metric("rdma_port_recent_drops", "Times that the port lost its link with
 EVENTS = Metric("rdma_port_events_total", "The port's error and link counters, as read.", "counter")
 INFO = Metric("rdma_port_info", "The card behind a watched port.")
 
+_LOAD_DRIVER = "Load the RDMA driver, such as mlx5_ib. After a kernel upgrade it may need to be rebuilt."
+
 RdmaCase = Case[Settings, Observation, Memory]
 
 
@@ -35,7 +37,7 @@ class Link(Struct):
 
 
 def judge(case: RdmaCase) -> Judgement:
-    settings, memory = case.settings, case.memory
+    memory = case.memory
     history.enter_boot(memory, case.boot_id, case.now - case.uptime)
     links, unread = [], []
     for reading in case.observation.readings:
@@ -46,7 +48,7 @@ def judge(case: RdmaCase) -> Judgement:
             yield reading.outcome.failure(reading.device.name)
     lost = _match_records(case, links, unread)
     watched = _watched(case, links)
-    missing = list(_missing(settings, links, unread, lost))
+    missing = list(_missing(case, links, unread, lost))
     yield from missing
     for link in watched:
         yield from _judge_link(case, link, watched)
@@ -136,11 +138,15 @@ def _counted(settings: Settings, links: list[Link]) -> list[Link]:
 
 
 def _missing(
-    settings: Settings, links: list[Link], unread: list[Device], lost: list[Record]
+    case: RdmaCase, links: list[Link], unread: list[Device], lost: list[Record]
 ) -> Iterator[Finding]:
+    settings = case.settings
+    # Cards do not all die at once. Their modules load late in a boot, and not at all after some upgrades.
+    unloaded = len(lost) > 1 and not case.observation.readings
+    remedy = {"action": _LOAD_DRIVER, "repair": "none"} if unloaded else {}
     for record in () if settings.ports else lost:
         at = f" at {record.address}" if record.address else ""
-        yield reasons.MISSING(record.name, f"{record.name}{at} was active before, and is gone")
+        yield reasons.MISSING(record.name, f"{record.name}{at} was active before, and is gone", **remedy)
     for device, number in settings.listed():
         present = any(k.device.name == device and number in (None, k.port.number) for k in links)
         if not (present or any(each.name == device for each in unread)):

@@ -87,6 +87,14 @@ def test_an_uncabled_port_does_not_inherit_the_record_of_a_lost_card_with_its_na
     assert tell(bench, card(0), card(1, "DOWN"), *others) == "pass"
 
 
+def test_when_every_card_is_gone_the_driver_is_suspected_and_no_reboot_is_asked_for():
+    bench = Bench(CHECK)
+    tell(bench, card(0), card(1))
+    assert [f.repair for f in bench.judge(Observation([card(0)])).findings] == ["reset"]
+    findings = bench.judge(Observation([])).findings
+    assert [(f.status, f.repair, "driver" in f.action) for f in findings] == [("fail", "none", True)] * 2
+
+
 def test_a_device_that_is_now_left_out_is_forgotten():
     bench = Bench(CHECK)
     tell(bench, card(0), card(1))
