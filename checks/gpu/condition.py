@@ -7,7 +7,8 @@ from checks import Case, Finding, Reason, Sample
 from checks.gpu import reasons
 from checks.gpu.probe import Settings
 from checks.readers.nvml import Gpu
-from checks.readers.nvml.judging import Timers, blame, gauges
+from checks.readers.nvml.judging import blame, gauges
+from checks.readers.timers import Timers
 
 # What each recovery action asks for, and whether a reset or reboot is the way to give it.
 _RECOVERIES = {

@@ -11,7 +11,6 @@ from checks.readers.nvml import Gpu, Gpus, Return
 from checks.readers.nvml.judging import (
     ALL_IGNORED,
     NO_GPU,
-    Timers,
     blame,
     blind_spots,
     counted,
@@ -20,6 +19,7 @@ from checks.readers.nvml.judging import (
 )
 from checks.readers.nvml.offenders import Record, escalate, track_offenders
 from checks.readers.nvml.readings import Identity
+from checks.readers.timers import Timers
 
 
 class Memory(Struct):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 from checks import NO_RESULT, Case, Finding, Judgement, Metric, Remember, Skip, Summary
 from checks.host import reasons
@@ -11,6 +11,7 @@ from checks.host.settings import Settings
 from checks.host.versions import judge_versions
 from checks.readers.host import Array, Blocked
 from checks.readers.mounts import normal
+from checks.readers.timers import Timers
 
 _GIB = 1 << 30
 _MEMORY_SLACK = 0.02  # what a new kernel or firmware may reserve; the loss of one DIMM in 32 is more
@@ -26,8 +27,7 @@ BLOCKED = Metric("host_blocked_processes", "Processes that have been in state D 
 class Memory(Struct):
     most_cpus: int = 0
     most_memory_bytes: int = 0
-    boot_id: str = ""  # that `blocked_since` belongs to
-    blocked_since: dict[str, float] = {}
+    blocked: Timers = field(default_factory=Timers)
 
 
 HostCase = Case[Settings, Observation, Memory]
@@ -197,15 +197,12 @@ def _raid(array: Array) -> Judgement:
 
 
 def _blocked(case: HostCase, processes: list[Blocked]) -> Judgement:
-    memory = case.memory
-    known = memory.blocked_since if memory.boot_id == case.boot_id else {}
+    timers = case.memory.blocked
     # A busy reader is nearly always in state D too, but its count of context switches moves.
     by_key = {f"{p.pid}:{p.started}:{p.switches}": p for p in processes}
-    oldest = sorted(by_key, key=lambda key: known.get(key, case.uptime))[:_MAX_BLOCKED]
-    memory.boot_id, memory.blocked_since = case.boot_id, {key: known.get(key, case.uptime) for key in oldest}
-    lasting = [
-        key for key in oldest if case.uptime - memory.blocked_since[key] >= case.settings.max_blocked_seconds
-    ]
+    oldest = sorted(by_key, key=lambda key: timers.since.get(key, case.uptime))[:_MAX_BLOCKED]
+    lasted = timers.advance(case, dict.fromkeys(oldest, 0))
+    lasting = [key for key in oldest if lasted[key] >= case.settings.max_blocked_seconds]
     yield BLOCKED(len(lasting))
     if lasting:
         named = ", ".join(
@@ -213,5 +210,5 @@ def _blocked(case: HostCase, processes: list[Blocked]) -> Judgement:
             for p in (by_key[key] for key in lasting[:3])
         )
         more = f" and {len(lasting) - 3} more" if len(lasting) > 3 else ""
-        seconds = case.uptime - memory.blocked_since[lasting[0]]
+        seconds = lasted[lasting[0]]
         yield reasons.BLOCKED_PROCESSES("processes", f"in state D for up to {seconds:.0f} s: {named}{more}")

@@ -23,7 +23,8 @@ from checks.imex.domain import cut_off_from, find_local, listed, mismatch, outvo
 from checks.imex.host import Host
 from checks.imex.output import READY, UNAVAILABLE, Domain, parse_domain, parse_state
 from checks.imex.probe import Observation, Settings, System, is_ready
-from checks.readers.nvml.judging import NO_GPU, Timers
+from checks.readers.nvml.judging import NO_GPU
+from checks.readers.timers import Timers
 
 SERVICE = "nvidia-imex"
 _LOG = "Read /var/log/nvidia-imex.log"

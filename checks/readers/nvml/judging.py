@@ -1,11 +1,11 @@
 """What the judges of NVML's readings have in common: whom to judge, and what to say of silence."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
-from checks import MISCONFIGURED, NO_RESULT, BaseSettings, Case, Finding, Metric, Reason, Sample, Seconds
+from checks import MISCONFIGURED, NO_RESULT, BaseSettings, Finding, Metric, Reason, Sample, Seconds
 from checks.contract.subjects import pci_address
 from checks.readers.nvml.readings import Gpu, Gpus, Return
 
@@ -24,20 +24,6 @@ class GpuSettings(BaseSettings, frozen=True):
 
     def select(self, gpus: Gpus) -> Gpus:
         return {address: outcome for address, outcome in gpus.items() if not self.ignores(address)}
-
-
-class Timers(Struct):
-    """Since when, in this boot, each condition has been seen at every look."""
-
-    boot_id: str = ""
-    since: dict[str, float] = {}
-
-    def advance(self, case: Case[Any, Any, Any], conditions: Mapping[str, float]) -> dict[str, float]:
-        """How long each has lasted. `conditions` are those that hold now, with the seconds known already."""
-        before = self.since if self.boot_id == case.boot_id else {}
-        self.boot_id = case.boot_id if conditions else ""
-        self.since = {name: before.get(name, case.uptime - known) for name, known in conditions.items()}
-        return {name: case.uptime - since for name, since in self.since.items()}
 
 
 def readable(gpus: Gpus) -> list[Gpu]:
