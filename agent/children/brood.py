@@ -14,6 +14,7 @@ from agent.children.leases import Holder, Lease, Leases, Note
 from agent.children.protocol import Job
 from checks import BUSY, MISCONFIGURED, Child, Outcome, ProbeError, Step
 from checks.contract.judging import encode
+from checks.readers.processes import inspect
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -184,6 +185,11 @@ def _job(function: Callable[..., Any], arguments: list[Any], split_at: float | N
 def _held_up(holder: Holder) -> Outcome[Any]:
     """The probe that has the lease speaks for ours."""
     seconds = round(time.monotonic() - holder.note.since, 3)
+    if not holder.note.process() and holder.note.owner and (owner := inspect(holder.note.owner)):
+        # No child waits on the resource; its healthctl was suspended, say, before it could let go.
+        return Outcome(
+            "unstarted", error=f"healthctl process {owner.pid}, in state {owner.state}, has its lease"
+        )
     return Outcome(
         "stuck" if holder.stuck else "timeout",
         steps=[(holder.note.step, seconds)] if holder.note.step else [],

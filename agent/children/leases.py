@@ -34,6 +34,7 @@ class Note(Struct):
     pid: int | None = None
     step: str = ""
     earlier_pids: list[int] = []  # of a probe with several children, any of which may be the stuck one
+    owner: int | None = None  # the healthctl process, until it leaves the lease to its children
 
     def process(self) -> Diagnosis | None:
         return next(filter(None, (inspect(pid) for pid in (self.pid, *self.earlier_pids) if pid)), None)
@@ -52,6 +53,7 @@ class Lease:
     def __init__(self, descriptor: int, note: Note) -> None:
         self.descriptor = descriptor
         self._note = note
+        note.owner = os.getpid()
         self.note(None, "")
 
     def note(self, pid: int | None, step: str) -> None:
@@ -67,6 +69,8 @@ class Lease:
 
     def abandon(self) -> None:
         """Leave the lease, now overdue, to any child that still lives."""
+        self._note.owner = None
+        self.note(self._note.pid, self._note.step)
         self._close_from(int(time.monotonic() * 1000))
 
     def _close_from(self, start: int) -> None:

@@ -147,6 +147,15 @@ def test_a_stuck_probe_keeps_its_lease_for_exactly_as_long_as_it_lives(run, tmp_
     assert held["other"].end == after.end == "done"
 
 
+def test_a_lease_that_a_frozen_healthctl_keeps_is_never_blamed_on_the_resource(run, tmp_path):
+    kept = Leases(str(tmp_path)).try_take("thing", Note("earlier"), time.monotonic() - 2)
+    with subprocess.Popen(["true"]) as finished:
+        kept.note(finished.pid, "statvfs")
+    outcome = run(lambda brood: brood().call(act, "fine", lease="thing"))
+    kept.release()
+    assert (outcome.hung, f"healthctl process {os.getpid()}" in outcome.error) == (False, True)
+
+
 def test_a_killed_launcher_costs_the_probes_in_flight_and_is_replaced(run):
     async def scenario(brood):
         child = await brood().start(act, "hang")
