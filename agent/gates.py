@@ -66,7 +66,7 @@ class Gates:
         """With `act`, background loads give way and the gate's own active checks run."""
         monitor = self.monitor
         gate = monitor.config.gates[name]
-        run = Run(gate.budget_seconds, job, at_prolog=act and not gate.afresh)
+        run = Run(gate.budget_seconds, job, at_prolog=act and (name == "prolog" or not gate.afresh))
         if act and (burning := burn_in.held_by_another(monitor.services.leases)):
             if job and job == burning.job and not gate.afresh:
                 return Answer(name, run.id, Decision([]))
@@ -143,11 +143,8 @@ class Gates:
             entries.append(
                 Entry(spec.name, findings, standing, spec.enforce, overrides.silenced(spec.name, now))
             )
-        holds = [
-            h
-            for h in monitor.holds(now)
-            if not (h.reason == "PAUSED" and not h.subject and gate.afresh and monitor.despite_pause)
-        ]
+        ends_pause = monitor.despite_pause and gate == monitor.config.gates["validate"]
+        holds = [h for h in monitor.holds(now) if not (h.reason == "PAUSED" and not h.subject and ends_pause)]
         return policy.decide(
             gate,
             entries,
@@ -167,6 +164,7 @@ class Gates:
                 stale = name in ran and ((renewed := ran[name]) is None or renewed.busy)
             else:
                 limit = gate.max_age_seconds or self.monitor.config.gates["prolog"].max_age_seconds
+                limit = max(limit, slot.spec.interval_seconds or 0)  # where the gate looks afresh
                 stale = age > limit + slot.spec.timeout_seconds and not self.monitor.held_up(slot.spec)
             if not stale:
                 return record.result.findings

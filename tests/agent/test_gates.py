@@ -1,6 +1,7 @@
 import concurrent.futures
 import json
 import signal
+import time
 
 import pytest
 
@@ -174,3 +175,18 @@ def test_a_stored_verdict_survives_an_odd_sample_and_follows_a_new_severity(node
     assert node.healthctl("gate", "prolog", "--local").returncode == 2
     node.configure(load.table + 'severity = { BAD = "warn" }')
     assert node.healthctl("gate", "prolog", "--local").returncode == 0
+
+
+def test_a_prolog_that_always_looks_afresh_is_open_between_runs_and_closed_during_a_resume(node):
+    share, load = Share(node, "timeout_seconds = 2"), Puppet(node, "load", "load_puppet")
+    gates = '[gates.prolog]\nmax_age_seconds = 0\nerror_grace_seconds = 0\n[gates.validate]\nrun = ["load"]'
+    node.configure(share.table + load.table + gates, agent="autodetect = false\ninterval_seconds = 9e6")
+    node.serve()
+    eventually(lambda: node.gate() == "ADMIT")
+    time.sleep(2.1)
+    assert node.metric("gate_open", gate="prolog") == 1
+
+    load.do("wait")
+    node.healthctl("pause", "--for", "0.1")
+    eventually(load.runs)
+    assert node.gate().startswith("DENY MAINTENANCE[PAUSED]")
