@@ -162,7 +162,8 @@ class Monitor:
     async def _obtain(self, name: str, needs: int, run: Run) -> Record | None:
         while slot := self.slots.get(name):
             flight = next((flight for tick, flight in slot.flights.items() if tick >= needs), None)
-            if flight is None and len(slot.flights) >= _MAX_FLIGHTS:
+            # A plugin's child is handed its memory at the start, so a second would undo the first's.
+            if flight is None and len(slot.flights) >= (1 if slot.spec.plugin else _MAX_FLIGHTS):
                 await asyncio.wait(slot.flights.values(), return_when=asyncio.FIRST_COMPLETED)
                 continue
             flight = flight or self._take_off(slot, run)

@@ -49,6 +49,7 @@ class Errand(Struct):
     deadline: float = 0.0
     finished_jobs: dict[str, float] = {}
     checkpoint: Any = None
+    active: bool = False  # as far as the agent knows
 
 
 class Tidings(Struct):
@@ -101,6 +102,7 @@ async def examine(spec: Spec, context: ProbeContext, frame: Framer) -> Examinati
         time.monotonic() + context.remaining() - min(0.2, context.remaining() / 4),
         services.finished_jobs,
         context.checkpoint(object),
+        bool(spec.check.active),
     )
 
     def relay(tidings: Tidings) -> None:
@@ -176,9 +178,14 @@ def _describe(step: Step, asked: tuple[str, dict[str, Any]]) -> Description:
         key, _, problem = str(error).partition(": ")
         described.problem = (key.lstrip("."), problem)
     else:
-        if check.active and check.timeout_for:
-            described.active = structs.replace(check.active, timeout_seconds=check.timeout_for(settings))
+        active = described.active = _active(check, settings)
+        if active and check.timeout_for:
+            described.active = structs.replace(active, timeout_seconds=check.timeout_for(settings))
     return described
+
+
+def _active(check: Check[Any, Any, Any], settings: Any) -> Active | None:
+    return check.active_for(settings) if check.active_for else check.active
 
 
 def _typed(check: Check[Any, Any, Any], case: Case[Any, Any, Any]) -> Case[Any, Any, Any]:
@@ -197,6 +204,9 @@ def _judge(step: Step, errand: Errand) -> Verdict:
 def _examine(step: Step, errand: Errand) -> Tidings:
     check = _load(step, errand.plugin)
     case = _typed(check, errand.case)
+    if _active(check, case.settings) and not errand.active:  # it would load the node beside a job
+        why = "is an active check that could not be loaded when the config was read; reload the agent"
+        raise ProbeError(MISCONFIGURED("", f"{errand.name} {why}"))
     spec = Spec(errand.name, errand.type, check, case.settings, case.named, True, False, {}, None, 0)
     tidings = Tidings()
 

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -39,6 +40,9 @@ async def probe(context, settings) -> dict[str, str]:
         if orders["do"] != "wait":
             break
         await asyncio.sleep(0.02)
+    if orders["do"] == "latch once":
+        Path(settings.folder, "orders").write_text(json.dumps(orders | {"do": "pass"}))
+        orders["do"] = "latch"
     misbehave(orders["do"])
     return orders
 
@@ -86,6 +90,7 @@ def _check(**more):
 puppet = _check()
 gpu_puppet = _check(part="gpu")
 load_puppet = _check(part="gpu", active=Active(60))
+choosy_puppet = _check(active_for=lambda settings: Active(60))
 boot_puppet = _check(part="gpu", active=Active(60, at_boot_after=("puppet",)))
 
 
@@ -95,7 +100,7 @@ class Puppet:
     def __init__(self, node, name, kind="puppet", more=""):
         self.node, self.folder = node, node.root / "puppets" / name
         self.table = f'[checks.{name}]\ntype = "{kind}"\nfolder = "{self.folder}"\n{more}\n'
-        kinds = ["puppet", "gpu_puppet", "load_puppet", "boot_puppet"]
+        kinds = ["puppet", "gpu_puppet", "load_puppet", "choosy_puppet", "boot_puppet"]
         entries = (
             "".join(f"{k} = tests.plugins:{k}\n" for k in kinds) + "broken = tests.no_such_module:CHECK\n"
         )

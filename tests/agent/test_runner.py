@@ -54,3 +54,26 @@ def test_a_plugin_s_settings_are_checked_like_any_other(node):
     done = node.healthctl("config", "validate")
     assert done.returncode == 3
     assert f"{node.config}: checks.p.foldr: unknown key; did you mean folder?" in done.stderr
+
+
+def test_an_active_plugin_never_runs_as_a_passive_one(node):
+    choosy, late = Puppet(node, "choosy", "choosy_puppet"), Puppet(node, "late", "late")
+    entries = node.root / "site/puppets-1.dist-info/entry_points.txt"
+    node.write(entries, entries.read_text() + "late = late:load_puppet\n")
+    node.configure(choosy.table + late.table)
+    node.serve()
+    node.write("site/late.py", "from tests.plugins import load_puppet\n")
+    assert "reload the agent" in node.check("late")["findings"][0]["detail"]
+    assert choosy.runs() == late.runs() == []
+
+
+def test_an_event_during_a_plugin_s_probe_does_not_lose_what_that_probe_found(node):
+    puppet = Puppet(node, "p")
+    puppet.do("wait")
+    node.configure(puppet.table)
+    node.serve(settled=False)
+    eventually(puppet.runs)
+    node.request("/v1/burnin", "POST")  # which voids every result
+    node.request("/healthz")
+    puppet.do("latch once")
+    assert node.gate() == "DENY PUPPET[LATCHED]: as told"
