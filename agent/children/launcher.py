@@ -14,9 +14,11 @@ import msgspec
 
 from agent.children import scope, server
 from agent.children.protocol import CHANNEL, Reply, Request
+from checks.readers.processes import inspect
 
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from agent.children.server import serve; serve()"
 _FROZEN_AFTER = 5.0
+_WORKING_FOR = 60.0  # on a starved node, a replacement would only start its imports over
 _decode = msgspec.json.Decoder(Reply).decode
 
 
@@ -57,7 +59,7 @@ class Launcher:
     def start_server(self) -> socket.socket:
         if self._unanswered_since and time.monotonic() - self._unanswered_since > _FROZEN_AFTER:
             self._on_readable()
-            if self._unanswered_since:
+            if self._unanswered_since and not self._is_working(time.monotonic() - self._unanswered_since):
                 self.close()
         if self._control is None:
             self._reap()
@@ -67,6 +69,10 @@ class Launcher:
             asyncio.get_running_loop().add_reader(self._control, self._on_readable)
             self._listening = True
         return self._control
+
+    def _is_working(self, silence: float) -> bool:
+        process = inspect(self._pid)
+        return bool(process and process.state in "RD" and silence < _WORKING_FOR)
 
     async def spawn(
         self, function: str, seconds: float, descriptors: list[int], listener: Callable[[Reply], None]
