@@ -52,6 +52,7 @@ class Daemon:
             request, self._slurm.sync(), set()
         )
         self._tcp = listeners.TcpServer(self._routes)
+        self._has_credentials = asyncio.Event()
         self._reloading = asyncio.Lock()
         self._pause_timer: asyncio.TimerHandle | None = None
         self._monitor.on_change.append(self._time_pause)
@@ -62,7 +63,14 @@ class Daemon:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stopping.set)
         loop.add_signal_handler(signal.SIGHUP, lambda: self._tasks.start(self._reload()))
-        self._tcp.token, self._tcp.tls = credentials.read(config.agent)
+        try:
+            self._tcp.token, self._tcp.tls = credentials.read(config.agent)
+            self._has_credentials.set()
+        except ConfigError as error:
+            if monitor.store.get(last_good.KEY) is None:
+                raise
+            # A token lost across the fleet must neither take the gates away nor open the port.
+            rejection = CONFIG_REJECTED("config", f"{error} (TCP stays closed until a good reload)")
         activated, port = self._systemd.unix_listener, self._systemd.tcp_listener(config.agent.listen)
         local = listeners.SocketServer(self._routes)
         local.start(activated or listeners.bind_unix(config.paths.socket))
@@ -116,6 +124,7 @@ class Daemon:
                 detail = "[paths] or agent.listen changed; the old values hold until a restart"
                 self._monitor.notice(RESTART_NEEDED, RESTART_NEEDED("config", detail) if fixed else None)
                 self._tcp.token, self._tcp.tls = token, tls
+                self._has_credentials.set()
                 agent = structs.replace(config.agent, listen=before.agent.listen)
                 self._adopt(structs.replace(config, paths=before.paths, agent=agent), None)
                 log.info("reloaded the config")
@@ -125,6 +134,7 @@ class Daemon:
     async def _serve_tcp(self, listener: socket.socket | None) -> None:
         """A job can take the port while we are down. That must not cost the node its gate."""
         listen = self._monitor.config.agent.listen
+        await self._has_credentials.wait()
         while listener is None:
             try:
                 listener = await in_thread(listeners.bind_tcp, listen)

@@ -25,8 +25,7 @@ def load_or_last_good(
         if documents is None:
             raise
         try:
-            prove(config := build(documents))
-            return config, rejection(error)
+            return build(documents), rejection(error)  # unproved, as there is nothing further to fall back on
         except ConfigError:
             raise error from None
 

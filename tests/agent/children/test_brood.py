@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from agent.children.brood import Brood
-from agent.children.launcher import Launcher
+from agent.children.launcher import _BOOT, Launcher
 from agent.children.leases import Leases, Note
 from checks import ProbeError
 from tests.agent.children.subjects import act, descriptors, mistyped
@@ -167,6 +167,19 @@ def test_a_killed_launcher_costs_the_probes_in_flight_and_is_replaced(run):
 
     lost, after = run(scenario)
     assert (lost.end, lost.error, after.end) == ("crashed", "the probe launcher died", "done")
+
+
+def test_a_launcher_that_is_slow_to_start_is_not_replaced(run, monkeypatch):
+    busy = "import time\nwhile time.process_time() < 0.3: pass\n"
+    monkeypatch.setattr("agent.children.launcher._BOOT", busy + _BOOT)
+    monkeypatch.setattr("agent.children.launcher._FROZEN_AFTER", 0.05)
+
+    async def scenario(brood):
+        first = await brood().start(act, "fine")
+        await first.wait(0.1)
+        return await brood().call(act, "fine"), await first.wait(30) and first.outcome()
+
+    assert [outcome.end for outcome in run(scenario)] == ["done", "done"]
 
 
 def test_a_frozen_launcher_is_never_blamed_on_the_resource_and_is_replaced(run, monkeypatch):

@@ -4,6 +4,7 @@ import signal
 import socket
 import ssl
 
+import psutil
 import pytest
 import trustme
 
@@ -83,6 +84,23 @@ def test_tcp_needs_tls_and_the_token_and_a_reload_rotates_both(node):
         assert is_closed(held[0])
     assert "first" not in node.log()
     assert " error " not in node.log()
+
+
+def test_a_token_that_is_lost_by_the_next_start_closes_tcp_but_not_the_gate(node):
+    node.configure(agent=f'autodetect = false\ntoken_file = "{node.root}/token"')
+    assert node.healthctl("serve").returncode == 3
+    token = node.write("token", "secret")
+    node.serve().stop()
+    token.unlink()
+    node.start()
+    eventually(lambda: "TCP stays closed" in node.log())
+    assert node.gate() == "ADMIT"
+    assert not psutil.Process(node.agent.pid).net_connections("tcp")
+
+    node.write("token", "secret")
+    node.agent.send_signal(signal.SIGHUP)
+    node.port = eventually(lambda: psutil.Process(node.agent.pid).net_connections("tcp"))[0].laddr.port
+    assert node.request("/metrics", tcp=True)[0] == 401
 
 
 @pytest.mark.parametrize(
