@@ -17,9 +17,8 @@ from agent.text import printable
 
 REMOVED = "REDACTED"
 
-# Shorter values, such as NCCL_DEBUG's WARN, are removed where they are set but not hunted in other text.
-_SHORTEST_SECRET = 3
-_SHORTEST_ENV_VALUE = 6
+_SHORTEST_SECRET = 3  # a shorter one is removed only where it is set
+_SHORTEST_DISTINCT = 6  # a shorter value, such as NCCL_DEBUG's WARN, is also an ordinary word
 _SHORTEST_FRAGMENT = 6  # of a secret that a cap on output has cut
 
 _WORDS = r"pass(?:word|wd|phrase)|secret|token|credentials?|(?:api|access|auth|private|secret)[_-]?key"
@@ -39,24 +38,32 @@ def remove(
     content: dict[str, Any], tokens: Iterable[str], environ: Mapping[str, str], words: set[str]
 ) -> dict[str, Any]:
     """`words` are keys and enumerated values, which stay even if a password happens to equal one."""
-    cases = [check["case"] for check in content["checks"] if check["case"]]
-    tables = content["config"].get("checks", {})
-    settings = [*tables.values(), *(case["settings"] for case in cases)]
-    certain = {*tokens, *_secrets(settings), *(v for name, v in environ.items() if _NAME.search(name))}
+    checks, tables = content["checks"], content["config"].get("checks", {})
+    settings = [*tables.values(), *(check["case"]["settings"] for check in checks if check["case"])]
+    secrets = {*tokens, *_secrets(settings), *(v for name, v in environ.items() if _NAME.search(name))}
     # A path or a device that is also an ordinary setting is no secret, and a replay needs it.
-    possible = {*_env_values(settings)} - {*_ordinary(settings)}
-    scrub = _scrubber(
-        {secret for secret in certain if len(secret) >= _SHORTEST_SECRET}
-        | {value for value in possible if len(value) >= _SHORTEST_ENV_VALUE}
-    )
-    tables |= {name: masked(table) for name, table in tables.items()}
-    for case in cases:
-        case["settings"] = masked(case["settings"])
+    values = {*_env_values(settings)} - {*_ordinary(settings)}
+    distinct = {text for text in secrets | values if len(text) >= _SHORTEST_DISTINCT}
     words = words | {
         content["format"],
-        *(c["result"][key] for c in content["checks"] for key in ("name", "type")),
+        *(check["result"][key] for check in checks for key in ("name", "type")),
     }
-    cleaned: dict[str, Any] = _each_string(content, lambda text: text if text in words else scrub(text))
+    gently = _scrubber(distinct, words)
+    thoroughly = _scrubber(distinct | {text for text in secrets if len(text) >= _SHORTEST_SECRET}, words)
+
+    def clean(check: dict[str, Any]) -> Any:
+        """One command's `-p tcp` must not blank that word in the other checks' evidence."""
+        own = [tables.get(check["result"]["name"]), check["case"] and check["case"]["settings"]]
+        scrub = thoroughly if any(_secrets(own)) else gently
+        if check["case"]:
+            check["case"]["settings"] = masked(check["case"]["settings"])
+        return _each_string(check, scrub)
+
+    cleaned: dict[str, Any] = _each_string(content | {"checks": [], "config": {}}, thoroughly)
+    cleaned["checks"] = [clean(check) for check in checks]
+    for name, table in tables.items():
+        tables[name] = _each_string(masked(table), thoroughly if any(_secrets(table)) else gently)
+    cleaned["config"] = _each_string(content["config"], gently)
     return cleaned
 
 
@@ -169,7 +176,7 @@ def _shell_words(script: str) -> list[str]:
         return script.split()
 
 
-def _scrubber(secrets: set[str]) -> Callable[[str], str]:
+def _scrubber(secrets: set[str], words: set[str]) -> Callable[[str], str]:
     lines = {
         line for s in secrets for line in map(str.strip, s.splitlines()) if len(line) >= _SHORTEST_FRAGMENT
     }
@@ -187,6 +194,8 @@ def _scrubber(secrets: set[str]) -> Callable[[str], str]:
         return found[0].removesuffix(found[1] or found[2]) + REMOVED
 
     def scrub(text: str) -> str:
+        if text in words:
+            return text
         text = whole.sub(REMOVED, text)
         for secret in cut:
             text = _without_fragments(text, secret)

@@ -32,7 +32,7 @@ PROBE_KEYS: dict[str, tuple[str, ...]] = {
         "raid",
         "blocked_processes",
     ),
-    "imex": ("ctl_path", "config_path"),
+    "imex": ("mode", "ctl_path", "config_path"),
     "kernel": ("patterns",),
     "nvme": ("devices",),
     "nvme_fio": ("devices", "runtime_seconds", "random_jobs"),

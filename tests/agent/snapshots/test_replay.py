@@ -14,7 +14,9 @@ from agent.snapshots import file
 from agent.snapshots.settings import PROBE_KEYS
 from checks.catalog import built_in, built_in_types
 from tests.node import REPOSITORY, Node, markers
+from tests.standins.benchmarks import Tool
 from tests.standins.cuda import install_cuda
+from tests.standins.dcgm import ISOLATE, Dcgm, outcome
 from tests.standins.nvme import devices_key
 from tests.standins.tray import install_tray
 
@@ -32,6 +34,8 @@ def spoil_every_check(tray):
     tray.drives[0].set(critical_warning=1, data_units_read=1 << 100)
     tray.drives[1].plan(result=7)
     tray.ports[0].down()
+    Dcgm(node, gpus=4, memory={1: outcome("Fail", "bad memory", ISOLATE)})
+    Tool(node, "fio")
     install_cuda(node, tray.gpus).corrupt(1, "spoil_output")
     node.log_kernel(
         "EXT4-fs error (device sda1): ext4_lookup:1855: inode #2: comm ls: deleted inode referenced"
@@ -41,10 +45,11 @@ def spoil_every_check(tray):
         "command": 'command = ["/bin/sh", "-c", "echo CRITICAL: too hot; exit 2"]',
         "disk": f'paths = ["{node.root}"]\nmin_free_gib = 1e9',
         "host": "expected_cpus = 288",
-        "nvme_fio": devices_key(tray.drives[1:2]),
+        "nvme_fio": f"{devices_key(tray.drives[1:2])}\nmin_read_mb_per_second = 7000",
         "nvme_selftest": f"{devices_key(tray.drives[1:2])}\npoll_seconds = 0.01",
         "rdma": "expected_count = 4",
-        "storage_bench": f'data_dir = "{tray.share.path}/absent"',
+        "storage_bench": f'data_dir = "{tray.share.path}"\ntool = "fio"\nthreads = 1\nfile_mib = 4\n'
+        f'min_read_mb_per_second = 7000\nmount.path = "{tray.share.path}"',
         "vast": f'path = "{tray.share.path}"\nmin_free_gib = 1e9',
     }
     node.configure("".join(f"[checks.{name}]\n{settings.get(name, '')}\n" for name in built_in_types()))
@@ -112,7 +117,9 @@ def test_for_every_check_a_replay_gives_the_findings_of_the_live_run(tmp_path, r
         assert recorded[name]["case"], f"{name} made no observation: {live[name]['findings']}"
         assert markers(by_name(blanked)[name]) == markers(live[name])
         assert by_name(blanked)[name] == recorded[name]["result"]
-    assert [name for name, check in live.items() if not check["findings"]] == [], "give it something to find"
+    assert [name for name, check in live.items() if check["status"] not in ("warn", "fail")] == [], (
+        "give it something to find"
+    )
     assert (done.code, whole["verdict"], whole["changes"], denial[:4]) == (2, "deny", [], "DENY")
 
 

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from agent.snapshots import secrets
@@ -65,6 +65,20 @@ def test_what_only_looks_like_a_password_stays():
     assert cleaned(settings, said, environ={"PWD": "/raid"}) == (settings, said)
 
 
+def test_a_short_guess_spares_the_other_checks_evidence():
+    def check(name, settings):
+        return {
+            "result": {"name": name, "type": name},
+            "case": {"settings": settings, "observation": "proto=tcp"},
+        }
+
+    checks = [check("command", {"command": ["probe", "-p", "tcp"]}), check("vast", {})]
+    content = {"format": "", "config": {}, "checks": checks, "history": ["tcp refused"]}
+    content = secrets.remove(content, [], {}, set())
+    assert [each["case"]["observation"] for each in content["checks"]] == ["proto=REDACTED", "proto=tcp"]
+    assert content["history"] == ["REDACTED refused"]
+
+
 def test_every_env_value_goes_without_wrecking_the_evidence():
     env = {"NCCL_DEBUG": "WARN", "N": 1, "LICENCE": "abc-def", "DB_PASSWORD": "done", "DIR": "/scratch"}
     said = {"end": "done", "stderr": "NCCL WARN 1 abc-def on /scratch, login done"}
@@ -80,7 +94,7 @@ def test_every_env_value_goes_without_wrecking_the_evidence():
         ("url op%22en%20sesame%2042", "url REDACTED"),
         ('cut at op"en ses...', "cut at REDACTED"),
         ("esame 42 is the tail", "REDACTED is the tail"),
-        ("inherited xyzzy", "inherited REDACTED"),
+        ("inherited xyzzy9", "inherited REDACTED"),
         (
             "from an old config: --token plugh, password=plover",
             "from an old config: --token REDACTED, password=REDACTED",
@@ -88,9 +102,10 @@ def test_every_env_value_goes_without_wrecking_the_evidence():
     ],
 )
 def test_a_secret_goes_in_any_spelling(said, left):
-    assert cleaned({}, said, ['op"en sesame 42'], {"SITE_TOKEN": "xyzzy"})[1] == left
+    assert cleaned({}, said, ['op"en sesame 42'], {"SITE_TOKEN": "xyzzy9"})[1] == left
 
 
+@example(["abc"], "abc")
 @given(st.lists(st.text("-pP:=' \"\\ab;"), max_size=5), st.text("abc'\"\\ $=", min_size=1))
 def test_any_command_loses_its_password_and_keeps_its_shape(others, password):
     command = cleaned({"command": ["tool", "--password", password, *others]}, "")[0]["command"]
