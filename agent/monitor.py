@@ -25,6 +25,7 @@ from agent.state.overrides import Overrides
 from agent.state.standing import Standings
 from agent.state.store import Store
 from checks import BUSY, Case, Clear, Finding, Reason
+from checks.contract.judging import plain
 
 log = logging.getLogger(__name__)
 
@@ -153,6 +154,12 @@ class Monitor:
             if not record.busy:  # else it belongs to the run that has the resource
                 self.store.put(f"checkpoint/{spec.key}", None)
         return record
+
+    def adopt(self, key: str, settings: Any, record: Record, run: Run) -> None:
+        """Take a burn-in's verdict as our own, if we have that active check with the same settings."""
+        for slot in self.slots.values():
+            if slot.spec.check.active and (slot.spec.key, plain(slot.spec.settings)) == (key, settings):
+                self._land(slot, next(self._ticks), record, None, run)
 
     def close(self) -> None:
         """Kill every child, as the last thing before the loop ends: a probe cut short is no result."""

@@ -11,11 +11,12 @@ from aiohttp import web
 from msgspec import Struct
 
 from agent import metrics, reports
-from agent.context import Progress
+from agent.context import Progress, Run
 from agent.errors import UsageError
 from agent.gates import Gates
 from agent.http import page
 from agent.operators import Action, Operators
+from agent.results import Record
 from agent.scheduler import Scheduler
 from agent.state.database import Query
 from agent.tasks import Tasks
@@ -165,7 +166,9 @@ class Routes:
         return await self.stream(request, work, {spec.name for spec in specs})
 
     async def _burn_in(self, request: web.BaseRequest) -> web.Response:
-        """A burn-in has begun or ended, so what was seen before it no longer counts."""
+        """A burn-in is at work or has ended, so what was seen before it no longer counts."""
+        for key, (settings, record) in (await body(request, dict[str, tuple[Any, Record]])).items():
+            self._monitor.adopt(key, settings, record, Run(id=record.result.run_id))
         for name in self._monitor.slots:
             self._monitor.void(name)
         self._monitor.changed()
