@@ -8,7 +8,7 @@ import signal
 import time
 from collections.abc import AsyncIterator
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from agent import client, load, reports, results
 from agent.burnin import lease
@@ -27,6 +27,7 @@ from agent.state.store import Store
 from agent.threads import in_thread
 from checks import ProbeError
 from checks.contract.findings import worst
+from checks.contract.judging import plain
 
 INTERRUPTED = "it was interrupted"
 _UNFINISHED = "the burn-in was killed, or is still running"
@@ -55,7 +56,7 @@ class Sequence:
         self._stages = [stage for stage in order.stages if stage.runs]
         self._runs: dict[str, list[CheckRun]] = {stage.name: [] for stage in order.stages}
         self._id, self._started = results.new_run_id(), time.time()
-        self._uptime = time.monotonic()
+        self._stuck: set[str] = set()  # loads that are waited for no longer
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(self._started))
         self._folder = Folder(os.path.join(order.output, f"{order.node}-{stamp}-{self._id}"))
         self._paused = monitor.overrides.pause is not None
@@ -77,7 +78,8 @@ class Sequence:
                 stopped = INTERRUPTED
             result = self._result(stopped, iso(time.time()))
             await self._folder.save(result)
-            await self._see_children_out()
+            with contextlib.suppress(asyncio.CancelledError):  # a second interrupt ends the wait
+                await self._see_loads_out()
         return Ending(result, self._folder.path, self._folder.problem)
 
     @contextlib.asynccontextmanager
@@ -98,10 +100,10 @@ class Sequence:
             taken.release()
             await self._tell_agent()
 
-    async def _tell_agent(self) -> None:
+    async def _tell_agent(self, verdicts: dict[str, object] | None = None) -> None:
         """It honours the lease untold, but would be slower to look at the node again."""
         with contextlib.suppress(UsageError):
-            await in_thread(client.post, self._order.config_file, "/v1/burnin")
+            await in_thread(client.post, self._order.config_file, "/v1/burnin", plain(verdicts))
 
     async def _rounds(self) -> str:
         """Why it stopped early; empty if it did not."""
@@ -129,12 +131,16 @@ class Sequence:
                     await self._folder.keep(raw, record)
             return
         for spec in stage.specs:
-            monitor.store.put(
-                f"checkpoint/{spec.key}", None
-            )  # or this round would report the last one's test
+            await self._see_loads_out()
+            # Or this round would take up the last one's self-test, and report it again.
+            monitor.store.put(f"checkpoint/{spec.key}", None)
             record = await monitor.run_once(spec, Run(job=job, id=self._id))
+            earlier = worst(run.result.status for run in runs if run.result.name == spec.name)
             runs.append(CheckRun(number, record.result, _measurements(record)))
             await self._folder.keep(raw, record)
+            # A good round must not reopen the gate that a bad one closed.
+            if not record.busy and worst([earlier, record.result.status]) == record.result.status:
+                await self._tell_agent({spec.key: (spec.settings, structs.replace(record, case=None))})
 
     async def _obstacle(self) -> str:
         monitor, config = self._monitor, self._monitor.config
@@ -153,17 +159,17 @@ class Sequence:
         finally:
             context.close()
 
-    async def _see_children_out(self) -> None:
-        """They have been killed, but a GPU or a drive is free only once they are gone."""
+    async def _see_loads_out(self) -> None:
+        """A load that was stopped has been killed, but its GPU or drive is free only once it is gone."""
         leases, deadline = self._monitor.services.leases, time.monotonic() + _STOPPING_SECONDS
-        with contextlib.suppress(asyncio.CancelledError):  # a second interrupt ends the wait
-            while ours := [
-                h.note.check for h in leases.holders() if h.stuck and h.note.since >= self._uptime
-            ]:
-                if time.monotonic() > deadline:
-                    self._progress.say(f"a process of {ours[0]} will not end; see healthctl status")
-                    return
-                await asyncio.sleep(0.1)
+        loads = {spec.name for stage in self._stages for spec in stage.specs if spec.check.active}
+        while (
+            left := {holder.note.check for holder in leases.holders() if holder.stuck} & loads - self._stuck
+        ):
+            if time.monotonic() > deadline:
+                self._stuck |= left
+                self._progress.say(f"a process of {', '.join(sorted(left))} will not end")
+            await asyncio.sleep(0.1)
 
     def _result(self, stopped: str, finished_at: str | None = None) -> NodeResult:
         order = self._order

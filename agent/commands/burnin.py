@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     from agent.burnin.plan import plan
     from agent.burnin.progress import Progress
     from agent.burnin.sequence import INTERRUPTED, Ending, Order, Sequence
-    from agent.config.files import SYSTEM_SOCKET
+    from agent.config.files import SYSTEM_SOCKET, user_runtime_folder
     from agent.config.load import load
     from agent.slurm.commands import node_name
 
@@ -53,8 +53,11 @@ def run(arguments: argparse.Namespace) -> int:
         views.show_plan(stages, as_json=arguments.json)
         return 0
     # Anyone else's lease would lie in a folder of their own, where the node's agent and prolog never look.
-    own_runtime = config.paths.runtime != os.path.dirname(config.paths.socket)
-    if own_runtime or (os.geteuid() and os.path.exists(os.path.dirname(SYSTEM_SOCKET))):
+    if (
+        os.geteuid()
+        and os.path.exists(os.path.dirname(SYSTEM_SOCKET))
+        and config.paths.runtime == user_runtime_folder()
+    ):
         raise UsageError("only root may run a burn-in on this node")
     node = arguments.node or node_name(config.slurm)
     if not re.fullmatch(r"\w[\w.-]{0,127}", node):

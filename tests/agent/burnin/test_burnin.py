@@ -96,6 +96,18 @@ def test_a_failure_shows_its_next_step_and_the_other_stages_still_run(node, dcgm
     assert (failure.get("type"), "bad <cell>" in failure.text) == ("DCGM_FAILED[TEST_FAILED]", True)
 
 
+def test_a_load_that_timed_out_is_gone_before_the_next_begins(node, dcgm):
+    node.config.write_text(
+        node.config.read_text().replace("[checks.dcgm]", "[checks.dcgm]\ntimeout_seconds = 1")
+    )
+    dcgm.hold()
+    assert burn_in(node).returncode == 3
+    assert (markers(stages(node)["dcgm"]), stages(node)["storage_bench"]["status"]) == (
+        ["CHECK_ERROR[TIMEOUT]"],
+        "pass",
+    )
+
+
 def test_on_a_terminal_the_table_has_colours(node, dcgm):
     ours, theirs = os.openpty()
     dcgm.answer(document(memory={1: outcome("Fail", "[bold]bad")}), 226)
@@ -166,6 +178,30 @@ def test_however_it_is_ended_the_load_stops_the_lease_goes_and_the_result_is_not
     assert ("killed" if how == signal.SIGKILL else "interrupted") in stages(node)["dcgm"]["findings"][0][
         "detail"
     ]
+
+
+def test_a_failed_load_keeps_the_agents_gate_closed_until_a_whole_burn_in_passes(node, dcgm):
+    node.serve()
+    dcgm.answer(document(memory={1: outcome("Fail", "bad")}), 226)
+    answer = dcgm.folder / "dcgmi-answer"
+    failing = answer.read_text()
+    dcgm.answer(document())
+    answer.rename(dcgm.folder / "healed")
+    answer.write_text(f'cp "$here/healed" "$here/next"; mv "$here/next" "$here/dcgmi-answer"\n{failing}')
+    assert burn_in(node, "--only", "dcgm", "--repeat", "2").returncode == 2
+    assert [run["result"]["status"] for run in stages(node)["dcgm"]["runs"]] == ["fail", "pass"]
+    assert node.gate().startswith("DENY DCGM_FAILED[TEST_FAILED]")
+    burn_in(node, "--only", "dcgm")
+    assert node.gate() == "ADMIT"
+
+
+def test_an_xid_that_a_load_brings_out_fails_the_last_stage(node, dcgm):
+    node.configure("[checks.xid]\n[checks.dcgm]")
+    with in_mid_load(node, dcgm) as run:
+        node.log_kernel("NVRM: Xid (PCI:0000:18:00): 79, GPU has fallen off the bus.")
+        dcgm.release()
+        assert run.wait(60) == 2
+    assert [stages(node)[name]["status"] for name in ("passive", "passive_after")] == ["pass", "fail"]
 
 
 def test_it_runs_under_an_operators_pause_and_leaves_that_as_it_was(node, dcgm):
