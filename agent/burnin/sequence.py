@@ -50,7 +50,7 @@ class Ending(Struct, frozen=True):
     unsaved: str
 
 
-class Sequence:
+class BurnIn:
     def __init__(self, monitor: Monitor, order: Order, progress: Progress) -> None:
         self._monitor, self._order, self._progress = monitor, order, progress
         self._stages = [stage for stage in order.stages if stage.runs]

@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     from agent.burnin import views
     from agent.burnin.plan import plan
     from agent.burnin.progress import Progress
-    from agent.burnin.sequence import INTERRUPTED, Ending, Order, Sequence
+    from agent.burnin.sequence import INTERRUPTED, BurnIn, Ending, Order
     from agent.config.files import SYSTEM_SOCKET, user_runtime_folder
     from agent.config.load import load
     from agent.slurm.commands import node_name
@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     output = os.path.abspath(arguments.output)
     order = Order(stages, arguments.repeat, node, arguments.job, output, arguments.config)
     progress = Progress(stages, arguments.repeat, as_json=arguments.json)
-    ending = local.run(config, lambda monitor: Sequence(monitor, order, progress).run())
+    ending = local.run(config, lambda monitor: BurnIn(monitor, order, progress).run())
     ended = msgspec.convert(ending, Ending)
     if arguments.json:
         display.print_json(ending["result"] | {"folder": ended.folder})

@@ -98,7 +98,7 @@ def test_a_failure_shows_its_next_step_and_the_other_stages_still_run(node, dcgm
 
 def test_a_load_that_timed_out_is_gone_before_the_next_begins(node, dcgm):
     node.config.write_text(
-        node.config.read_text().replace("[checks.dcgm]", "[checks.dcgm]\ntimeout_seconds = 1")
+        node.config.read_text().replace("[checks.dcgm]", "[checks.dcgm]\ntimeout_seconds = 2")
     )
     dcgm.hold()
     assert burn_in(node).returncode == 3
