@@ -1,5 +1,6 @@
 """Read bandwidth and IOPS of the configured NVMe drives, measured by fio. It never writes."""
 
+import asyncio
 import errno
 import os
 import re
@@ -48,6 +49,11 @@ READ_ERROR = CODE.reason(
     action="Read the kernel log and run healthctl check nvme. Replace the drive if the errors are its own.",
     repair="replace",
 )
+DROPPED = CODE.reason(
+    "DROPPED",
+    "The drive went away, or the driver gave up on it, while it was being read.",
+    action="Read the kernel log, then power-cycle the node and reseat or replace the drive.",
+)
 _SLOW_ACTION = (
     "Check the drive's PCIe link, temperature and firmware, and that nothing else is using it or the CPUs."
 )
@@ -81,6 +87,7 @@ class Drive(Struct):
     controller: Controller
     block_device: str
     runs: dict[str, Outcome[Any]] = {}  # by pattern, up to the first that went wrong
+    gone: bool = False
 
 
 class Observation(Struct):
@@ -113,15 +120,31 @@ async def probe(ctx: Context, settings: Settings) -> Observation:
                 if ctx.remaining() < settings.runtime_seconds:
                     return seen
                 ctx.progress(f"{pattern} reads of {address}", (done + half / 2) / len(seen.drives))
-                outcome = drive.runs[pattern] = await ctx.execute(
-                    _command(settings, pattern, f"{ctx.paths.devfs}/{drive.block_device}"),
-                    timeout=settings.runtime_seconds + _SLACK_SECONDS,
-                )
+                if not (outcome := await _read(ctx, settings, drive, pattern)):
+                    drive.gone = True
+                    break
+                drive.runs[pattern] = outcome
                 raw = (outcome.stdout + outcome.stderr).encode()
                 await ctx.keep(f"{address}-{drive.block_device}-{pattern}.txt", raw)
                 if outcome.exit_code != 0:
                     break
     return seen
+
+
+async def _read(ctx: Context, settings: Settings, drive: Drive, pattern: str) -> Outcome[Any] | None:
+    """None if the drive goes away, which fio may not notice."""
+    command = _command(settings, pattern, f"{ctx.paths.devfs}/{drive.block_device}")
+    reading = asyncio.ensure_future(ctx.execute(command, timeout=settings.runtime_seconds + _SLACK_SECONDS))
+    try:
+        while True:
+            await asyncio.wait([reading], timeout=1)
+            alive = [each for each in list_controllers(ctx.paths.sysfs) if not each.dead]
+            if not any(drive.block_device in each.namespaces for each in alive):
+                return None
+            if reading.done():
+                return reading.result()
+    finally:
+        reading.cancel()
 
 
 def _find(paths: Paths, devices: tuple[str, ...]) -> Observation:
@@ -207,6 +230,8 @@ def judge(case: Case[Settings, Observation, None]) -> Judgement:
 def _measurement(drive: Drive, pattern: str) -> fio.Direction | Finding:
     controller, address = drive.controller, drive.controller.address
     if not (outcome := drive.runs.get(pattern)):
+        if drive.gone:
+            return DROPPED(address, f"{controller} went away during {pattern} reads")
         return TIMEOUT(address, f"no time was left for the {pattern} reads of {controller}")
     if outcome.end == "unstarted":
         return MISCONFIGURED(address, f"cannot run {outcome.error}; install fio")

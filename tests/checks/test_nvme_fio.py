@@ -1,4 +1,5 @@
 import errno
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
@@ -9,7 +10,7 @@ from checks.nvme_fio import CHECK, Drive, Observation
 from checks.readers import fio
 from checks.readers.nvme.controllers import Controller
 from checks.testing import Bench
-from tests.node import markers
+from tests.node import eventually, markers
 from tests.standins.benchmarks import Tool, fio_report
 from tests.standins.nvme import devices_key, install_drives
 
@@ -82,6 +83,17 @@ def test_it_reads_the_nvme_checks_drives_read_only_and_a_missing_one_is_an_error
     assert "read 1 of 2 drives" in result["summary"]
     for call, pattern in zip(tool.calls(), ["read", "randread"], strict=True):
         assert {"--readonly", f"--rw={pattern}", f"--filename={node.devfs}/nvme1n1"} <= set(call)
+
+
+def test_a_drive_that_goes_away_under_load_fails_though_fio_runs_on(node):
+    drives, tool = install_drives(node, 1), Tool(node, "fio")
+    node.configure(f"[checks.nvme_fio]\n{devices_key(drives)}")
+    tool.hold()
+    with ThreadPoolExecutor() as pool:
+        result = pool.submit(node.check, "nvme_fio")
+        eventually(tool.calls)
+        drives[0].unplug()
+    assert (result.result()["status"], markers(result.result())) == ("fail", ["NVME_FIO_FAILED[DROPPED]"])
 
 
 def test_it_never_picks_a_drive_itself(node):

@@ -4,6 +4,7 @@ import csv
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 
@@ -80,9 +81,9 @@ def test_a_drive_that_goes_away_in_mid_read_fails_and_is_then_an_error(guest, gu
     try:
         eventually(lambda: int(guest.run(mib_read).stdout) > before + 64, 90)
         guest.unplug_nvme()
-        assert "FAIL nvme_fio: NVME_FIO_FAILED[READ_ERROR]" in eventually(
-            lambda: guest.read("/run/fio.out"), 90
-        )
+        said = eventually(lambda: guest.read("/run/fio.out"), 90)
+        assert re.match(r"FAIL nvme_fio: NVME_FIO_FAILED\[(DROPPED|READ_ERROR)\]", said), said
+        eventually(lambda: not guest.succeeds("pgrep -x fio"))
         assert markers(guest_agent.check("nvme_fio")) == ["NVME_FIO_FAILED[MISSING]"]
     finally:
         guest.plug_nvme()
@@ -139,7 +140,9 @@ def test_with_a_job_for_each_node_one_that_the_prolog_denies_holds_up_no_other(s
         equip(node, 0.2)
     cluster.nodes[0].share.unmount()
     *submitted, advice = cluster.run(SCRIPT, "node[1-2]", "--repeat", "2").stdout.splitlines()
-    assert [cluster.wait(line.split()[-1], 200) == "COMPLETED" for line in submitted] == [False, True]
+    ends = [cluster.wait(line.split()[-1], 200) for line in submitted]
+    print(*(log.read_text() for log in cluster.root.glob("burnin-*/*.out")))
+    assert [end == "COMPLETED" for end in ends] == [False, True]
     report = cluster.nodes[1].healthctl(*shlex.split(advice.partition(": healthctl")[2]))
     assert [line.split()[:2] for line in report.stdout.splitlines()[1:3]] == [
         ["node1", "ERROR"],
