@@ -8,6 +8,8 @@ from checks.all_reduce.causes import is_echo
 from checks.all_reduce.hangs import WORDS, Hang, classify, odd_one_out
 from checks.all_reduce.observation import STAGES, Attempt, Mismatch, Rank
 
+_CANNOT_RUN: tuple[Hang, ...] = ("stopped", "driver")
+
 
 class Fault(NamedTuple):
     ranks: list[Rank]
@@ -22,14 +24,14 @@ def faults(attempt: Attempt) -> list[Fault]:
     broken = [rank for rank in ranks if rank.broke]
     found = _ends([rank for rank in broken if not is_echo(last_words(rank))]) + _wrong_sums(ranks)
     if not found:
-        # Ranks that only wait, as far on as those who complain, explain nothing.
+        # Ranks as far on as those who complain explain nothing, even if they spin: NCCL and CUDA wait so.
         complaint = min((rank.position for rank in broken), default=None)
         suspects = [
             rank
             for rank in ranks
             if rank.outcome.hung
             and not rank.broke
-            and (complaint is None or rank.position < complaint or hang_of(rank) != "waiting")
+            and (complaint is None or rank.position < complaint or hang_of(rank) in _CANNOT_RUN)
         ]
         found = [_hang(suspects, attempt)] if suspects else _ends(broken)
     earliest = min((_order(fault.stage) for fault in found), default=0)
@@ -42,6 +44,9 @@ def last_words(rank: Rank) -> str:
     if rank.report.error or (code < 0 and code != -signal.SIGABRT):
         return rank.report.error
     printed = rank.outcome.stderr.partition("Fatal Python error")[0].strip()
+    # PyTorch's watchdog ends a rank with a C++ exception, whose backtrace follows its message.
+    if thrown := printed.partition("what():")[2]:
+        return thrown.partition("Exception raised from")[0].strip()
     return printed.rpartition("\n")[2].strip()
 
 
@@ -111,7 +116,7 @@ def _element(mismatch: Mismatch) -> str:
 
 def _hang(suspects: list[Rank], attempt: Attempt) -> Fault:
     # A rank that cannot run holds up the others even from a step ahead of them.
-    for kind in ("stopped", "driver"):
+    for kind in _CANNOT_RUN:
         suspects = [rank for rank in suspects if hang_of(rank) == kind] or suspects
     behind = min(rank.position for rank in suspects)
     suspects = [rank for rank in suspects if rank.position == behind]

@@ -49,7 +49,9 @@ _SIGNATURES = {
 }
 _ECHO = re.compile(
     r"remote process exited|ncclRemoteError|(closed|reset) by (remote )?peer|Connection (closed|refused)"
-    r"|Broken pipe|timed out|timeout",
+    r"|Broken pipe|timed out|timeout"
+    # NCCL calls it an internal or a system error when a peer's proxy thread is gone.
+    r"|Socket recv failed while polling|ncclProxy\w+ call to|Software caused connection abort",
     re.IGNORECASE,
 )
 

@@ -181,6 +181,43 @@ def test_the_rank_that_caused_it_is_blamed_not_those_that_noticed(odd, others, r
     assert finding.detail.endswith("logs in /logs/run")
 
 
+def aborted(step, message):
+    """As PyTorch's watchdog ends a rank."""
+    stderr = (
+        "terminate called after throwing an instance of 'c10::DistBackendError'\n"
+        f"  what():  [Rank 1] Process group watchdog thread terminated with exception: {message}\n"
+        "Exception raised from run at ProcessGroupNCCL.cpp:2 (most recent call first):\n"
+        "frame #0: clone + 0x43 (0x7f89 in /lib/libc.so.6)\n\nFatal Python error: Aborted\n"
+    )
+    return at(step, "crashed", -6, stderr=stderr)
+
+
+@pytest.mark.parametrize(
+    "peers",
+    [
+        aborted(STARTING, "NCCL error: remote process exited or there was a network error"),
+        failed(STARTING, "NcclError: internal error (3): Socket recv failed while polling for opId=0x7f1c"),
+        failed(STARTING, "NcclError: system error (2): ncclProxyClientGetFd call to tpRank 2 failed : 2"),
+    ],
+)
+def test_the_peers_of_a_rank_that_ran_out_of_memory_fail_no_gpu(peers):
+    finding = one_of_four(failed(STARTING, "NcclError: Cuda failure 2 'out of memory'"), peers)
+    assert finding.subject == gpu(2)
+    assert_blameless(finding)
+
+
+def test_an_abort_by_pytorch_is_told_by_its_message_and_not_its_backtrace():
+    finding = one_of_four(aborted(TIMED, "CUDA error: uncorrectable ECC error encountered"), hung(TIMED))
+    assert "uncorrectable ECC error encountered; logs" in finding.detail
+
+
+def test_a_nics_error_is_not_laid_on_the_ranks_that_spin_as_they_wait():
+    error = f"{PEER_LEFT}: NET/IB: Got completion from peer with status=12 hca mlx5_2"
+    finding = one_of_four(failed(TIMED, error), hung(TIMED, "S", 1))
+    assert finding.subject == gpu(2)
+    assert "mlx5_2" in finding.detail
+
+
 def test_no_gpu_is_singled_out_when_all_hang_alike():
     finding = one_of_four(hung(TIMED), hung(TIMED))
     assert (finding.reason, finding.subject) == ("COLLECTIVE", "")
