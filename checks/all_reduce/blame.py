@@ -16,6 +16,7 @@ class Fault(NamedTuple):
     stage: str
     what: str  # the rest of a sentence that starts with the ranks
     hung: bool = False
+    ended: bool = False  # the ranks gave up or died; with neither, they had a wrong sum
 
 
 def faults(attempt: Attempt) -> list[Fault]:
@@ -71,7 +72,7 @@ def _ends(broken: list[Rank]) -> list[Fault]:
     for rank in broken:
         # Ports and addresses differ between ranks that tell the same story.
         alike.setdefault((rank.stage, re.sub(r"\d{3,}", "", _end(rank))), []).append(rank)
-    return [Fault(ranks, stage, _end(ranks[0])) for (stage, _), ranks in alike.items()]
+    return [Fault(ranks, stage, _end(ranks[0]), ended=True) for (stage, _), ranks in alike.items()]
 
 
 def _end(rank: Rank) -> str:

@@ -17,9 +17,18 @@ OUT_OF_MEMORY = Cause(
 BUDGET = Cause(False, "The budget ran out, and the ranks may only be slow. Give the check longer.")
 SIGNALLED = Cause(True, "Find what stopped or killed the rank" + _AGAIN)
 NO_GPU_USED = Cause(True, "Read the ranks' logs. gloo uses no GPU, so look at the host" + _AGAIN)
+CRASH = Cause(
+    True, "The crash was on the host. Read the rank's stack in its log and look for an Xid" + _AGAIN
+)
+ALL_CRASH = Cause(
+    False, "Read the ranks' stacks in their logs, and try another build of NCCL or PyTorch" + _AGAIN
+)
+SHARED_ERROR = Cause(
+    True, "Several GPUs seldom break alike: check the driver, the library and its settings first" + _AGAIN
+)
 NETWORK = Cause(True, 'Check the NICs and their ports, and see if transport = "nvlink" passes' + _AGAIN)
 
-# The first match wins. An error that matches none counts against the GPU.
+# The first match wins. An error that matches none counts against the GPU of a rank that alone has it.
 _SIGNATURES = {
     r"uncorrectable|CUDA_ERROR_(CONTAINED|HARDWARE_)": Cause(True),
     r"SYSTEM_NOT_READY|system not yet initialized": Cause(
@@ -32,7 +41,7 @@ _SIGNATURES = {
     r"driver version is insufficient|Insufficient driver|driver on your system is too old|DRIVER_MISMATCH"
     r"|unsupported display driver|stub.library|COMPAT_NOT_SUPPORTED|forward compatibility|no kernel image"
     r"|named symbol not found|invalid device function|unsupported toolchain|Found no NVIDIA driver"
-    r"|Driver/library version mismatch": Cause(
+    r"|Driver/library version mismatch|not supported in the installed CUDA driver|PTX JIT": Cause(
         False, "Use a build of NCCL or PyTorch that suits this driver and GPU" + _AGAIN
     ),
     r"DEVICE_UNAVAILABLE|busy or unavailable|NOT_PERMITTED|operation not permitted|CUDA_ERROR_MPS_": Cause(
@@ -42,6 +51,10 @@ _SIGNATURES = {
         False, "Check /dev/shm, the loopback interface and the agent's limits" + _AGAIN
     ),
     r"nvls\.cc|NVLink SHARP": Cause(True, "Reset all GPUs, as Fabric Manager needs after a restart" + _AGAIN),
+    r"launch.(fail|time)|illegal.(address|instruction|memory)|peer GPU memory over nvlink": Cause(True),
+    r"CUDA_ERROR_(OPERATING_SYSTEM|NOT_SUPPORTED)|OS call failed|(operation|peer access is) not supported": Cause(
+        False, "Check what this container, virtual machine or sandbox lets CUDA do" + _AGAIN
+    ),
     r"Failed to initialize any NET plugin|network \w+ not found|gave invalid (usage|argument)|ncclInvalid"
     r"|^(Attribute|Import|ModuleNotFound|Name|NotImplemented|Type|Value)Error": Cause(
         False, "Check the library's version, env and, for ib_loopback, libibverbs and the ports" + _AGAIN
@@ -63,5 +76,4 @@ def cause_of(text: str) -> Cause | None:
 def is_echo(text: str) -> bool:
     """Whether this is what a healthy rank says when a peer has died or never came."""
     cause = cause_of(text)
-    # "The launch timed out" is about this rank's own GPU.
-    return bool(_ECHO.search(text)) and not (cause and cause.unfit) and "launch" not in text.lower()
+    return bool(_ECHO.search(text)) and not (cause and cause.unfit)

@@ -25,6 +25,7 @@ COLLECTIVE = Metric("all_reduce_collective_seconds", "Time of one all_reduce.")
 _SLOW_BELOW = 0.7
 _CLEAR_STALL_SECONDS = 5
 _SENT_BY_OTHERS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _UNKNOWN = "the GPUs' health is unknown"
 
 
@@ -83,7 +84,7 @@ def _finding(fault: Fault, attempt: Attempt, settings: Settings) -> Finding:
         subject, who = ",".join(rank.subject for rank in fault.ranks), ", ".join(map(str, fault.ranks))
     logs = f"; logs in {os.path.dirname(first.log)}" if first.log else ""
     reason = HARNESS if first.lost else BY_STAGE.get(fault.stage, HARNESS)
-    cause = _cause(fault, attempt) or _other_suspect(fault, settings)
+    cause = _cause(fault, attempt) or _other_suspect(fault, everyone, settings)
     if cause and not cause.unfit:
         changes = {"status": "error", "scope": "agent", "action": cause.action, "repair": "none"}
     elif cause and cause.action and reason.status == "fail":
@@ -98,7 +99,7 @@ def _cause(fault: Fault, attempt: Attempt) -> Cause | None:
     first = fault.ranks[0]
     if fault.hung:
         return causes.BUDGET if attempt.cut_short and not _clearly_hung(fault, attempt) else None
-    if first.lost or not first.broke or fault.stage in ("", "import"):
+    if first.lost or not fault.ended or fault.stage in ("", "import"):
         return None
     if first.outcome.exit_code == -signal.SIGKILL and attempt.oom_killed and not first.report.error:
         return causes.OUT_OF_MEMORY
@@ -107,16 +108,20 @@ def _cause(fault: Fault, attempt: Attempt) -> Cause | None:
     return cause_of("\n".join([last_words(first), *warnings]))
 
 
-def _other_suspect(fault: Fault, settings: Settings) -> Cause | None:
+def _other_suspect(fault: Fault, everyone: bool, settings: Settings) -> Cause | None:
     """Where resetting a GPU, which can mean a reboot, would not help."""
     first = fault.ranks[0]
-    if hang_of(first) == "stopped" or -(first.outcome.exit_code or 0) in _SENT_BY_OTHERS:
+    died_of = -(first.outcome.exit_code or 0) if fault.ended else 0
+    several = len(fault.ranks) > 1
+    if hang_of(first) == "stopped" or died_of in _SENT_BY_OTHERS:
         return causes.SIGNALLED
+    if died_of in _CRASHES:
+        return causes.ALL_CRASH if several and everyone else causes.CRASH
     if settings.torch_backend == "gloo":
         return causes.NO_GPU_USED
     if settings.transport == "ib_loopback" and fault.stage in ("process_group", "collective"):
         return causes.NETWORK
-    return None
+    return causes.SHARED_ERROR if several and fault.ended else None
 
 
 def _clearly_hung(fault: Fault, attempt: Attempt) -> bool:

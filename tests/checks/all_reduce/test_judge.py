@@ -244,6 +244,9 @@ def test_the_earliest_of_two_faults_gives_the_reason():
         (hung(TIMED), {"backend": "torch", "torch_backend": "gloo"}, "none"),
         (hung(TIMED, "T"), {}, "none"),
         (at(TIMED, "crashed", -9), {}, "none"),
+        (failed(TIMED, "CudaError: cuStreamQuery gave CUDA_ERROR_LAUNCH_FAILED (719)"), {}, "reset"),
+        (failed(STARTING, "NcclError: ncclAllReduce gave internal error (3)"), {}, "none"),
+        (failed("device", "RuntimeError: PyTorch sees 6 GPUs, not 12"), {}, "none"),
     ],
 )
 def test_a_reset_is_asked_for_only_where_a_gpu_is_the_suspect(outcome, settings, repair):
@@ -296,11 +299,28 @@ def test_a_small_budget_still_fails_a_clear_hang(odd, others):
         (JOINING, "TypeError: init_process_group() got an unexpected keyword argument"),
         ("tensor", "OutOfMemoryError: CUDA out of memory. Tried to allocate 256.00 MiB"),
         ("tensor", "MemoryError: "),
+        ("device", "CudaError: cuInit gave CUDA_ERROR_OPERATING_SYSTEM (304)"),
+        (STARTING, "NcclError: Cuda failure 801 'operation not supported'"),
+        (STARTING, "NcclError: Cuda failure 'API call is not supported in the installed CUDA driver'"),
         (STARTING, "NcclError: Cuda failure 'no kernel image is available for execution on the device'"),
     ],
 )
 def test_software_and_limits_are_not_blamed_on_the_gpus(step, error):
     assert_blameless(one_of_four(failed(step, error), failed(WAITING, PEER_LEFT)))
+
+
+def test_a_crash_on_the_host_resets_no_gpu_and_on_every_rank_is_the_librarys():
+    crashed = at(STARTING, "crashed", -11)
+    alone = one_of_four(crashed, hung(STARTING))
+    assert (alone.status, alone.repair) == ("fail", "none")
+    assert_blameless(one_of_four(crashed, crashed))
+
+
+def test_a_wrong_sum_fails_whatever_befalls_its_rank_afterwards():
+    wrong = Mismatch(7, "1", "2")
+    odd = at("teardown", exit_code=1, error="MemoryError: ", first_read=wrong, second_read=wrong)
+    finding = one_of_four(odd, sound())
+    assert (finding.status, finding.reason, finding.repair) == ("fail", "VERIFICATION", "reset")
 
 
 def test_a_rank_that_the_kernel_killed_for_memory_is_not_blamed():
