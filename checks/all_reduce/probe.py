@@ -7,6 +7,7 @@ import json
 import math
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -90,13 +91,20 @@ async def _attempt(ctx: Context, settings: Settings, gpus: list[str], log_prefix
         attempt = await _watch(ctx, settings, gpus, children)
         # Ending one rank changes what the others do, so all are examined first.
         await asyncio.gather(*(child.diagnose(_WATCH_SECONDS) for child in children if child.running))
-        attempt.ranks = _ranks(gpus, [child.outcome() for child in children])
+        attempt.ranks = _ranks(gpus, [_as_examined(child.outcome()) for child in children])
         await asyncio.gather(*(child.stop() for child in children))
     await _await_deaths(ctx, attempt.ranks)
     attempt.oom_killed = _oom_kills(ctx.paths.procfs) != oom_kills
     for rank in attempt.ranks:
         rank.log = await ctx.keep(f"{log_prefix}rank-{rank.number}.log", _log(rank))
     return attempt
+
+
+def _as_examined(outcome: Outcome[Any]) -> Outcome[Any]:
+    """A site's wrapper around its interpreter dies of our request for a stack. It had hung, not crashed."""
+    if outcome.diagnosis and outcome.exit_code == -signal.SIGUSR1:
+        return structs.replace(outcome, end="timeout", exit_code=None, error="")
+    return outcome
 
 
 def _rendezvous() -> tempfile.TemporaryDirectory[str]:

@@ -117,3 +117,11 @@ def test_a_run_clears_the_folder_that_a_killed_one_left_long_ago(node):
 def test_a_missing_interpreter_is_an_error_that_names_it(node):
     result = run(node, "backend = 'torch'\ntorch_backend = 'gloo'\npython = '/absent/python'")
     assert "/absent/python" in only_finding(result, "HARNESS", "error")["detail"]
+
+
+def test_a_wrapper_that_dies_when_asked_for_a_stack_has_hung_and_not_crashed(node):
+    wrapper = node.write("python", """#!/bin/sh\nprintf '{"step": "%s"}\\n' import device >&3\nsleep 600\n""")
+    wrapper.chmod(0o755)
+    settings = f"backend = 'torch'\ntorch_backend = 'xccl'\nranks = 1\npython = '{wrapper}'\n"
+    finding = only_finding(run(node, settings + "startup_timeout_seconds = 2"), "DEVICE")
+    assert "hung at the device stage" in finding["detail"]
