@@ -22,6 +22,7 @@ CHANNEL = 3
 # The data repeats with a prime period, so a block that lands at another power-of-two offset differs.
 PERIOD = 65521
 PERIODS_PER_COPY = 16
+COPIES_PER_STEP = 257  # just over a GiB
 
 
 class Backend(Protocol):
@@ -171,10 +172,17 @@ class Rank:
         self.report["library"] = backend.version
         return backend  # type: ignore[no-any-return]
 
+    def pieces(self, ranks: range) -> Iterator[tuple[int, bytearray]]:
+        """`blocks`, with a step for each GiB: going through a large message must not look like a stall."""
+        for index, piece in enumerate(blocks(ranks, self.elements)):
+            if index and index % COPIES_PER_STEP == 0:
+                self.calling(f"copying, past {index // COPIES_PER_STEP} GiB")
+            yield piece
+
     def compare(self, backend: Backend, buffer: str) -> dict[str, Any] | None:
         """The first element that differs, bit for bit, from what the buffer should hold."""
         summed = range(self.ranks) if buffer == "result" else range(self.rank, self.rank + 1)
-        for offset, expected in blocks(summed, self.elements):
+        for offset, expected in self.pieces(summed):
             found = bytearray(len(expected))
             backend.read(buffer, offset, found)
             if found != expected:
@@ -203,7 +211,7 @@ class Rank:
 
         self.enter("tensor")
         backend.allocate(self.elements)
-        for offset, block in blocks(range(self.rank, self.rank + 1), self.elements):
+        for offset, block in self.pieces(range(self.rank, self.rank + 1)):
             backend.write_source(offset, block)
         if wrong := self.compare(backend, "source"):
             raise RuntimeError(
