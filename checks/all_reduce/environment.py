@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 
-from checks.all_reduce.settings import PLACEMENT, Settings
+from checks.all_reduce.settings import PLACEMENT, SHORTCUTS_OFF, Settings
 
 _TUNING = ("NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "GLOO_", "CUDA_MPS_", "CUDA_LAUNCH_BLOCKING")
 
@@ -25,9 +25,7 @@ _TRANSPORTS = {
         "NCCL_NET": "IB",  # fail rather than fall back to sockets
         "NCCL_IB_DISABLE": "0",
         "NCCL_NET_DISABLE_INTRA": "0",
-        "NCCL_P2P_DISABLE": "1",
-        "NCCL_SHM_DISABLE": "1",
-        "NCCL_NVLS_ENABLE": "0",
+        **SHORTCUTS_OFF,
         "NCCL_MNNVL_ENABLE": "0",
     },
 }

@@ -30,6 +30,8 @@ from checks.all_reduce.settings import Settings
         ({"backend": "torch", "nccl_library": "/lib/libnccl.so.2"}, "nccl_library needs"),
         ({"backend": "torch", "torch_backend": "gloo", "transport": "mnnvl"}, "needs NCCL"),
         ({"backend": "torch", "torch_backend": "xccl"}, "needs ranks"),
+        ({"transport": "ib_loopback", "env": {"NCCL_NVLS_ENABLE": 1}}, "without using the NICs"),
+        ({"transport": "ib_loopback", "env": {"NCCL_NET": "Socket"}}, "without using the NICs"),
         ({"message_mib": 0}, "message_mib"),
     ],
 )
