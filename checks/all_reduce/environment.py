@@ -10,6 +10,7 @@ _TUNING = ("NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "GLOO_", "CUDA_MPS_", "
 _DEFAULTS = {
     "NCCL_CONF_FILE": os.devnull,  # in place of ~/.nccl.conf
     "NCCL_DEBUG": "WARN",
+    "NCCL_DEBUG_FILE": "",  # /etc/nccl.conf must not send away the log that the verdict rests on
     "NCCL_NET_PLUGIN": "none",
     "NCCL_RAS_ENABLE": "0",  # it would listen on a fixed port, which a job's NCCL wants too
     "OMP_NUM_THREADS": "1",

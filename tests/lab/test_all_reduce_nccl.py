@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.checks.all_reduce.runs import POINTS, gpu_node, only_finding, run
+from tests.checks.all_reduce.runs import POINTS, gpu_node, log_of, only_finding, run
 from tests.lab.fault_matrix import CASES, assert_named, started
 from tests.standins.cuda import EVERY_RANK, SYSTEM_NOT_READY
 from tests.standins.nvml import install_gpus
@@ -75,6 +75,12 @@ def test_the_real_library_without_a_driver_is_a_clear_error(node, real_nccl):
 def test_the_real_library_on_a_driver_too_old_for_it_is_a_clear_error(node, cuda, real_nccl):
     result = run(node, f"nccl_library = '{real_nccl}/lib/libnccl.so.2'")
     assert "suits this driver" in only_finding(result, "PROCESS_GROUP", "error")["action"]
+
+
+def test_the_real_librarys_log_reaches_us_though_the_sites_nccl_conf_names_a_file(node, cuda, real_nccl):
+    conf = node.write("nccl.conf", f"NCCL_DEBUG_FILE={node.root}/nccl.log\n")
+    settings = f"nccl_library = '{real_nccl}/lib/libnccl.so.2'\nenv = {{ NCCL_CONF_FILE = '{conf}' }}\nranks = 1"
+    assert "NCCL WARN" in log_of(only_finding(run(node, settings), "PROCESS_GROUP", "error"), 0)
 
 
 def test_four_ranks_pass(node, cuda):
