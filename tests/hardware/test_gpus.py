@@ -8,7 +8,6 @@ import sys
 
 import pytest
 
-from checks.all_reduce import libnccl
 from tests.node import markers
 
 HOLD_A_GPU = """
@@ -43,7 +42,11 @@ def test_the_passive_gpu_checks_find_the_node_usable(machine):
 
 
 def test_every_cuda_symbol_is_in_the_real_driver(gpus):
-    assert libnccl.bind("libcuda.so.1", libnccl.CUDA).cuInit(0) == 0
+    # Apart, or this process would keep the GPUs' device files open during the tests that follow.
+    program = (
+        "from checks.all_reduce.libnccl import CUDA, bind; assert not bind('libcuda.so.1', CUDA).cuInit(0)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_all_reduce_passes_on_all_gpus_and_leaves_them_idle(machine, gpus, nccl):
