@@ -79,7 +79,9 @@ def test_the_real_library_on_a_driver_too_old_for_it_is_a_clear_error(node, cuda
 
 def test_the_real_librarys_log_reaches_us_though_the_sites_nccl_conf_names_a_file(node, cuda, real_nccl):
     conf = node.write("nccl.conf", f"NCCL_DEBUG_FILE={node.root}/nccl.log\n")
-    settings = f"nccl_library = '{real_nccl}/lib/libnccl.so.2'\nenv = {{ NCCL_CONF_FILE = '{conf}' }}\nranks = 1"
+    settings = (
+        f"nccl_library = '{real_nccl}/lib/libnccl.so.2'\nenv = {{ NCCL_CONF_FILE = '{conf}' }}\nranks = 1"
+    )
     assert "NCCL WARN" in log_of(only_finding(run(node, settings), "PROCESS_GROUP", "error"), 0)
 
 

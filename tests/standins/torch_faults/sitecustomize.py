@@ -4,10 +4,12 @@ In the folder TORCH_NOTES, each rank leaves `PID.pid`, and the broken one `struc
 """
 
 import atexit
+import gc
 import os
 import signal
 import sys
 import time
+import types
 
 # The function that a rank calls in each stage, and which call of it.
 POINTS = {
@@ -56,6 +58,11 @@ def on_event(event, arguments):
 note(f"{os.getpid()}.pid")
 victim, stage, fault = os.environ.get("TORCH_FAULT", "- - -").split()
 calls = 0
+if stage != "-":
+    # Half of what importing PyTorch costs: collections, and the shape functions of its compiler.
+    gc.disable()
+    atexit.register(gc.freeze)
+    sys.modules["torch._meta_registrations"] = types.ModuleType("torch._meta_registrations")
 if victim == os.environ["RANK"]:
     if stage == "CHILD_EXIT":
         atexit.register(strike)
