@@ -7,7 +7,6 @@ import json
 import math
 import os
 import shutil
-import signal
 import sys
 import tempfile
 import time
@@ -20,6 +19,7 @@ from msgspec import structs
 from checks import BUSY, NO_RESULT, Child, Context, Outcome, ProbeError
 from checks.all_reduce.bandwidth import bus_gbps
 from checks.all_reduce.environment import rank_environment
+from checks.all_reduce.examination import examine
 from checks.all_reduce.observation import STAGES, Attempt, Observation, Rank, Report
 from checks.all_reduce.reasons import HARNESS
 from checks.all_reduce.settings import Settings
@@ -31,8 +31,7 @@ _MEMORY, _FOLDER_PREFIX = "/dev/shm", "healthctl-ranks-"
 _GLOO_RANKS = 4
 _POLL_SECONDS = 0.05
 _SETTLE_SECONDS = 0.5  # after one rank broke, for the others to show whether they break too
-_WATCH_SECONDS = 0.3  # of a hung rank's CPU use
-_WIND_UP_SECONDS = 0.7  # of the budget, for examining and stopping the ranks
+_WIND_UP_SECONDS = 0.8  # of the budget, for examining and stopping the ranks
 _DYING_SECONDS = 5
 
 
@@ -90,21 +89,13 @@ async def _attempt(ctx: Context, settings: Settings, gpus: list[str], log_prefix
         ]
         attempt = await _watch(ctx, settings, gpus, children)
         # Ending one rank changes what the others do, so all are examined first.
-        await asyncio.gather(*(child.diagnose(_WATCH_SECONDS) for child in children if child.running))
-        attempt.ranks = _ranks(gpus, [_as_examined(child.outcome()) for child in children])
+        attempt.ranks = _ranks(gpus, await asyncio.gather(*map(examine, children)))
         await asyncio.gather(*(child.stop() for child in children))
     await _await_deaths(ctx, attempt.ranks)
     attempt.oom_killed = _oom_kills(ctx.paths.procfs) != oom_kills
     for rank in attempt.ranks:
         rank.log = await ctx.keep(f"{log_prefix}rank-{rank.number}.log", _log(rank))
     return attempt
-
-
-def _as_examined(outcome: Outcome[Any]) -> Outcome[Any]:
-    """A site's wrapper around its interpreter dies of our request for a stack. It had hung, not crashed."""
-    if outcome.diagnosis and outcome.exit_code == -signal.SIGUSR1:
-        return structs.replace(outcome, end="timeout", exit_code=None, error="")
-    return outcome
 
 
 def _rendezvous() -> tempfile.TemporaryDirectory[str]:

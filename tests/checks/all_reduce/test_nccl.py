@@ -50,6 +50,13 @@ def test_a_rank_stuck_in_the_driver_is_diagnosed_with_its_waiting_peers(node, cu
     assert "most recent call first" in log_of(finding, 0)
 
 
+def test_a_rank_is_stuck_in_the_driver_when_only_one_of_nccls_threads_is(node, cuda):
+    cuda.hang(1, "kernel", "block", call=2)
+    finding = only_finding(run(node, "stall_timeout_seconds = 3"), "COLLECTIVE")
+    assert finding["subject"] == cuda.gpus.addresses[1]
+    assert "stuck in the driver" in finding["detail"]
+
+
 def test_one_wrong_element_at_the_far_end_names_its_gpu(node, cuda):
     cuda.corrupt(1, "spoil_output")
     finding = only_finding(run(node), "VERIFICATION")
