@@ -120,10 +120,19 @@ def _gates(tables: Tables, written: object, specs: dict[str, Spec]) -> dict[str,
             if check not in specs:
                 tables.refuse(f"{key}.checks", f"{check} is not an enabled check; {suggestion(check, specs)}")
         for check in gate.run:
-            if check not in active:
+            if check not in active and not _is_broken_plugin(specs.get(check)):
                 hint = suggestion(check, active) if active else f"add [checks.{check}]"
                 tables.refuse(f"{key}.run", f"{check} is not an enabled active check; {hint}")
     return gates
+
+
+def _is_broken_plugin(spec: Spec | None) -> bool:
+    """It may well be active, and running it gives its error."""
+    if not (spec and spec.plugin):
+        return False
+    from agent import plugins
+
+    return plugins.unloadable(spec.check)
 
 
 def _check_intervals(tables: Tables, config: Config) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec import structs
 
-from agent.config.schema import AgentTable, CheckTable, Spec
+from agent.config.schema import AgentTable, CheckTable, GateTable, Spec
 from agent.config.tables import Tables, suggestion
-from checks import Check
+from checks import Active, Check
 from checks.catalog import ALIASES, built_in, built_in_types
 from checks.contract.findings import CHECK_ERROR
 
@@ -55,6 +55,8 @@ def build_spec(
         check, problem = plugins.stand_in(plugin, own)
         if problem:
             tables.refuse(f"{key}.{problem[0]}".rstrip("."), problem[1])
+        if plugins.unloadable(check) and _reads_as_active(shared, agent):
+            check = structs.replace(check, active=Active(agent.budget_seconds))
     _check_severity(tables, key, shared, check)
     if shared.required and not check.active:
         tables.refuse(f"{key}.required", "applies to active checks alone; a passive one always counts")
@@ -70,6 +72,15 @@ def build_spec(
         shared.interval_seconds or (None if check.active else agent.interval_seconds),
         _timeout(tables, key, agent, shared, check, settings),
         plugin,
+    )
+
+
+def _reads_as_active(shared: CheckTable, agent: AgentTable) -> bool:
+    """Keys that a passive check would be refused for. A broken plugin must not take the config with it."""
+    return (
+        shared.required
+        or (shared.timeout_seconds or 0) > agent.budget_seconds
+        or (shared.interval_seconds or 0) > GateTable().max_age_seconds
     )
 
 
@@ -103,8 +114,10 @@ def _timeout(
                 f"{key}.timeout_seconds",
                 f"{timeout:g} is above agent.budget_seconds ({agent.budget_seconds:g}); lower it or raise that",
             )
-    inner = getattr(settings, "probe_timeout_seconds", None)
-    if inner and inner > timeout and tables.written(f"{key}.probe_timeout_seconds"):
+    # A plugin's settings stay as they were written.
+    own = settings if isinstance(settings, dict) else structs.asdict(settings)
+    inner = own.get("probe_timeout_seconds")
+    if isinstance(inner, int | float) and inner > timeout and tables.written(f"{key}.probe_timeout_seconds"):
         tables.refuse(
             f"{key}.probe_timeout_seconds",
             f"{inner:g} is above the check's timeout ({timeout:g}); lower it, or raise timeout_seconds "

@@ -1,0 +1,44 @@
+"""What passes between the agent and the child in which a plugin runs."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from agent.context import Progress
+from agent.runner import Examination
+from checks import Active, Case, Code, Paths
+
+
+class Description(Struct):
+    text: str = ""
+    codes: tuple[Code, ...] = ()
+    part: Any = "service"
+    active: Active | None = None
+    problem: tuple[str, str] | None = None  # a key of its settings, and what is wrong with it
+
+
+class Errand(Struct):
+    plugin: str
+    name: str
+    type: str
+    case: Case[Any, Any, Any]
+    active: bool = False  # as the agent takes it to be
+    paths: Paths = Paths()
+    leases: str = ""
+    evidence_folder: str = ""
+    run_id: str = ""
+    job: str | None = None
+    urgent: bool = False
+    deadline: float = 0.0
+    finished_jobs: dict[str, float] = {}
+    checkpoint: Any = None
+
+
+class Tidings(Struct, omit_defaults=True):
+    """One piece of news from the child. The last is the examination."""
+
+    examination: Examination | None = None
+    checkpoint: Any = None
+    progress: Progress | None = None
+    mount: str = ""
+    subsystem: str = ""

@@ -1,0 +1,152 @@
+"""A plugin's life in its child: imported, described, probed and judged."""
+
+import asyncio
+import math
+import pkgutil
+import time
+from typing import Any
+
+import msgspec
+from msgspec import structs
+
+from agent import runner
+from agent.children.launcher import Launcher
+from agent.children.leases import Leases
+from agent.clock import Clock
+from agent.config.files import ConfigError
+from agent.config.schema import Spec
+from agent.config.tables import Tables
+from agent.context import ProbeContext, Progress, Run, Services
+from agent.events import Events
+from agent.plugins.errands import Description, Errand, Tidings
+from agent.runner import Examination
+from agent.state.store import Store
+from checks import MISCONFIGURED, Active, Case, Check, ProbeError, Sample, Step
+from checks.contract.judging import Verdict, decide
+
+_MOST_PROGRESS = 20_000  # messages; well below what counts as a flood
+
+
+class _Context(ProbeContext):
+    """Passes on to the agent what only it can act on."""
+
+    def __init__(self, step: Step, services: Services, run: Run, spec: Spec, deadline: float) -> None:
+        super().__init__(services, run, spec, deadline)
+        self._step = step
+        self._shown: dict[str, tuple[str, float | None]] = {}
+        self._told = 0
+
+    def watch_mount(self, path: str) -> None:
+        self._step("probe", Tidings(mount=path))
+
+    def watch_devices(self, subsystem: str) -> None:
+        self._step("probe", Tidings(subsystem=subsystem))
+
+    def progress(self, label: str, fraction: float | None = None, *, subject: str = "") -> None:
+        shown = label[:200], None if fraction is None else round(fraction, 2)
+        if shown != self._shown.get(subject) and self._told < _MOST_PROGRESS:
+            self._shown[subject] = shown
+            self._told += 1
+            self._step("probe", Tidings(progress=Progress(self.name, subject, *shown)))
+
+    async def save_checkpoint(self, value: object) -> None:
+        await super().save_checkpoint(value)
+        self._step("probe", Tidings(checkpoint=value))
+
+
+def describe(step: Step, asked: tuple[str, dict[str, Any]]) -> Description:
+    check = _load(step, asked[0])
+    described = Description(check.description, check.codes, check.part, check.active)
+    try:
+        settings = Tables({}).convert("", asked[1], check.settings)
+    except ConfigError as error:
+        key, _, problem = str(error).partition(": ")
+        described.problem = (key.lstrip("."), problem)
+    else:
+        described.active = _active(check, settings)
+    return described
+
+
+def judge(step: Step, errand: Errand) -> Verdict:
+    check = _load(step, errand.plugin)
+    step("judge")
+    return _fit_for_json(decide(check, _typed(check, errand.case)))
+
+
+def examine(step: Step, errand: Errand) -> Tidings:
+    launcher = Launcher()
+    launcher.fork_server()  # for the plugin's own children, before its import can start a thread
+    check = _load(step, errand.plugin)
+    case = _typed(check, errand.case)
+    if _active(check, case.settings) and not errand.active:
+        # It could not be imported when the config was read, or has changed since.
+        why = f"{errand.plugin} loads the hardware, which the agent did not know; reload the agent"
+        raise ProbeError(MISCONFIGURED("", why))
+    spec = Spec(errand.name, errand.type, check, case.settings, case.named, True, False, {}, None, 0)
+
+    def frame(observation: Any) -> Case[Any, Any, Any]:
+        step("judge")
+        return structs.replace(case, observation=observation, now=time.time(), uptime=time.monotonic())
+
+    async def probe_and_judge() -> Examination:
+        store = Store(None)
+        store.put(f"checkpoint/{spec.key}", errand.checkpoint)
+        services = Services(
+            errand.paths,
+            Clock(errand.paths.procfs),
+            launcher,
+            Leases(errand.leases),
+            Events(errand.paths, None),
+            store,
+            errand.evidence_folder,
+            finished_jobs=errand.finished_jobs,
+        )
+        run = Run(job=errand.job, urgent=errand.urgent, id=errand.run_id)
+        try:
+            return await runner.examine(spec, _Context(step, services, run, spec, errand.deadline), frame)
+        finally:
+            await launcher.shut_down()
+
+    step("probe")
+    # Not asyncio.run, which would wait for a probe that ignores its cancellation.
+    examination = asyncio.new_event_loop().run_until_complete(probe_and_judge())
+    as_written = examination.case and structs.replace(examination.case, settings=errand.case.settings)
+    return Tidings(Examination(_fit_for_json(examination.verdict), as_written))
+
+
+def _load(step: Step, plugin: str) -> Check[Any, Any, Any]:
+    step("import")
+    try:
+        check = pkgutil.resolve_name(plugin)
+    except (Exception, SystemExit) as error:
+        raise ProbeError(
+            MISCONFIGURED("", f"cannot import {plugin}: {type(error).__name__}: {error}")
+        ) from None
+    check = getattr(check, "CHECK", check)
+    if not isinstance(check, Check):
+        raise ProbeError(MISCONFIGURED("", f"{plugin} is not a checks.Check"))
+    return check
+
+
+def _active(check: Check[Any, Any, Any], settings: Any) -> Active | None:
+    active = check.active_for(settings) if check.active_for else check.active
+    if active and check.timeout_for:
+        return structs.replace(active, timeout_seconds=check.timeout_for(settings))
+    return active
+
+
+def _typed(check: Check[Any, Any, Any], case: Case[Any, Any, Any]) -> Case[Any, Any, Any]:
+    try:
+        return structs.replace(case, settings=msgspec.convert(case.settings, check.settings))
+    except msgspec.ValidationError as error:
+        raise ProbeError(MISCONFIGURED("", f"bad settings: {error}")) from None
+
+
+def _fit_for_json(verdict: Verdict) -> Verdict:
+    """A NaN, or a number as a label, must not cost the findings."""
+    samples = [
+        Sample(sample.metric, sample.value, {name: str(value) for name, value in sample.labels.items()})
+        for sample in verdict.samples
+        if math.isfinite(sample.value)
+    ]
+    return structs.replace(verdict, samples=samples)
