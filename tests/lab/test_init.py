@@ -1,0 +1,59 @@
+"""`healthctl init` on a real kernel's drive, RDMA port and NFS mount."""
+
+import pytest
+
+from agent.config.files import parse
+from tests.lab.guest import NVME
+from tests.node import markers
+
+
+@pytest.fixture
+def drive(guest):
+    guest.plug_nvme()
+    yield
+    guest.plug_nvme()
+
+
+@pytest.mark.usefixtures("drive")
+def test_the_config_passes_and_then_fails_for_each_part_that_goes(guest, guest_agent, nfs):
+    nfs.mount("/vast")
+    with guest.roce_port():
+        done = guest_agent.healthctl("init")
+        assert (done.returncode, done.stderr) == (0, "")
+        checks = parse(done.stdout)["checks"]
+        assert checks["nvme"]["devices"] == [NVME]
+        assert checks["rdma"]["ports"] == ["mlx5_0:1"]
+        assert checks["vast"]["expected_source_pattern"] == ":/fleet-slurm$"
+        assert checks["host"]["expected_cpus"] == int(guest.run("nproc").stdout)
+
+        guest.write("/etc/lab-agent/conf.d/node.toml", done.stdout)
+        assert guest_agent.serve().gate("validate") == "ADMIT"
+        statuses = {name: result["status"] for name, result in guest_agent.report().items()}
+        assert statuses == dict.fromkeys(["host", "nvme", "rdma", "vast"], "pass")
+
+        guest.run("umount /vast")
+        assert guest_agent.gate("validate").startswith("DENY VAST_NOT_READY[NOT_MOUNTED]")
+        nfs.mount("/vast")
+        assert guest_agent.gate("validate") == "ADMIT"
+    assert guest_agent.gate("validate").startswith("DENY RDMA_LINK[MISSING]")
+    guest.unplug_nvme()
+    assert markers(guest_agent.fresh("nvme")) == ["NVME_UNHEALTHY[MISSING]"]
+
+
+@pytest.mark.usefixtures("drive")
+def test_init_leaves_out_a_drive_that_the_os_uses_and_outlasts_a_dead_share(guest, guest_agent, nfs):
+    address = nfs.mount("/vast")
+    try:
+        guest.run(f"""mdadm --build /dev/md9 --level=1 --force --raid-devices=1 {NVME}
+            mkfs.ext4 -q /dev/md9 8m
+            mount --mkdir /dev/md9 /efi""")
+        with nfs.unreachable(address):
+            done = guest_agent.healthctl("init", "--budget", "5")
+    finally:
+        guest.run(f"""umount /efi; rmdir /efi; udevadm settle; mdadm --stop /dev/md9
+            dd if=/dev/zero of={NVME} bs=1M count=8 conv=fsync""")
+    checks = parse(done.stdout)["checks"]
+    assert "nvme" not in checks
+    assert "the drive at 0000:01:00.0, which holds the operating system" in done.stdout
+    assert (done.returncode, checks["vast"]["probe_timeout_seconds"]) == (2, 10)
+    assert "VAST_NOT_READY[HUNG]" in done.stderr
