@@ -165,6 +165,8 @@ def _shares(machine: Machine) -> Iterator[Table]:
             {"type": "vast", "path": mount.point, "expected_source_pattern": _export_pattern(mount.source)},
             {"probe_user": "nobody", "probe_subdir": ".healthctl"},
         )
+    if taken:
+        yield Table("", ["For burn-in to measure a share, add [checks.storage_bench] with a data_dir on it."])
 
 
 def _export_pattern(source: str) -> str:

@@ -13,8 +13,10 @@ _WRAPPERS = frozenset(
     | {"sudo", "runuser", "setpriv", "negate", "srun", "mpirun", "mpiexec"}
 )
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".py", ".pl", ".rb")
-# After these the code is in the argument itself, and any file is only its data. A shell's -e is not one.
-_INLINE_IN_SHELL, _INLINE = re.compile(r"-[a-z]*c[a-z]*"), re.compile(r"-[A-Za-z]{0,3}[cmeE]")
+# After such an option the code is in the next argument, and any file is only its data.
+_INLINE_IN_SHELL = re.compile(r"-[a-z]*c[a-z]*")
+_INLINE_IN_PYTHON = re.compile(r"-[A-Za-z]{0,4}[cm]")
+_INLINE_ELSEWHERE = re.compile(r"-[alnpw]*[eE]")
 
 
 def vet(step: Step, asked: tuple[tuple[str, ...], str]) -> str:
@@ -24,7 +26,7 @@ def vet(step: Step, asked: tuple[tuple[str, ...], str]) -> str:
     program = _find(argv[0], search_path)
     if program is None:
         raise ProbeError(MISCONFIGURED(argv[0], _why_not(argv[0], search_path)))
-    for file in _code([program, *argv[1:]], search_path):
+    for file in code_of([program, *argv[1:]], search_path):
         step(f"looking at {file}")
         try:
             os.stat(file)
@@ -48,14 +50,15 @@ def _why_not(name: str, search_path: str) -> str:
     return f"{name} does not exist{hint}" if "/" in name else f"{name} is not in PATH ({search_path}){hint}"
 
 
-def _code(argv: Sequence[str], search_path: str) -> Iterator[str]:
+def code_of(argv: Sequence[str], search_path: str) -> Iterator[str]:
     """The files that `argv` runs, as far as it shows. Other arguments are data, which anyone may own."""
     program, *arguments = argv
     name = os.path.basename(program)
     yield program
     yield from _interpreter_of(program)
     if _INTERPRETER.fullmatch(name):
-        inline = _INLINE_IN_SHELL if name.endswith("sh") else _INLINE
+        inline = _INLINE_IN_PYTHON if name.startswith("py") else _INLINE_ELSEWHERE
+        inline = _INLINE_IN_SHELL if name.endswith("sh") else inline
         for word in arguments:
             if inline.fullmatch(word):
                 return
@@ -66,7 +69,7 @@ def _code(argv: Sequence[str], search_path: str) -> Iterator[str]:
     elif name in _WRAPPERS:
         for at, word in enumerate(arguments):
             if inner := _find(word, search_path):
-                yield from _code([inner, *arguments[at + 1 :]], search_path)
+                yield from code_of([inner, *arguments[at + 1 :]], search_path)
                 return
     else:
         yield from (word for word in arguments if word.endswith(_SCRIPT_SUFFIXES) and os.path.isfile(word))

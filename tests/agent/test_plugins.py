@@ -65,7 +65,5 @@ def test_a_broken_active_plugin_is_its_own_error_and_never_runs_as_a_passive_one
     assert finding["detail"] == "cannot import late: SystemExit: no licence"
     node.write("site/late.py", "from tests.agent.plugin_checks import long as CHECK")
     assert node.gate("burn", job=7).startswith("DENY CHECK_ERROR")
-    assert markers(node.report()["dies"]) == ["CHECK_ERROR[CRASHED]"]
-    assert (
-        "loads the hardware, which the agent did not know" in node.report()["late"]["findings"][0]["detail"]
-    )
+    assert markers(node.check("dies")) == ["CHECK_ERROR[CRASHED]"]
+    assert "loads the hardware, which the agent did not know" in node.check("late")["findings"][0]["detail"]

@@ -1,6 +1,5 @@
 import json
 import os
-import sys
 
 import msgspec
 import pytest
@@ -9,7 +8,7 @@ from hypothesis import strategies as st
 
 from checks import Outcome, ProbeError
 from checks.command import CHECK, Ran, nagios
-from checks.command.vetting import vet
+from checks.command.vetting import code_of, vet
 from checks.testing import Bench
 from tests.node import eventually, markers
 
@@ -179,6 +178,9 @@ def test_root_refuses_code_that_others_can_write_but_not_data(node, monkeypatch)
     loose.chmod(0o777)
     for argv in ([loose], ["sh", "-o", "errexit", loose], ["timeout", "5", "env", "A=1", "sh", loose]):
         assert f"root will not run {loose}, which others can write" in refusal(*argv)
+    python = node.root / "python3"
+    python.symlink_to("/bin/true")
+    assert list(code_of([str(python), "-E", str(loose), "/data"], "")) == [str(python), str(loose)]
     assert "root will not run" in refusal("cat", loose.rename(node.root / "train.py"))
     assert refusal("cat", (node.root / "train.py").rename(loose)) == ""
 
@@ -199,7 +201,7 @@ def test_the_agent_runs_commands_contains_them_and_gates_on_an_active_one(node):
             for name, file in commands.items()
         )
         + "[checks.train]\ntype = 'command'\nactive = true\ntimeout_seconds = 900\n"
-        + f"command = ['{sys.executable}', '-Sc', 'open(\"{ran}\", \"w\"); print(\"NaN\"); raise SystemExit(2)']"
+        + f"command = ['sh', '-c', 'touch {ran}; echo NaN; exit 2']"
     )
     report = node.serve().report()
     assert report["plugin"]["summary"] == "OK $HOME; here"

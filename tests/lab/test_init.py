@@ -40,18 +40,29 @@ def test_the_config_passes_and_then_fails_for_each_part_that_goes(guest, guest_a
     assert markers(guest_agent.fresh("nvme")) == ["NVME_UNHEALTHY[MISSING]"]
 
 
-@pytest.mark.usefixtures("drive")
-def test_init_leaves_out_a_drive_that_the_os_uses_and_outlasts_a_dead_share(guest, guest_agent, nfs):
-    address = nfs.mount("/vast")
-    try:
-        guest.run(f"""mdadm --build /dev/md9 --level=1 --force --raid-devices=1 {NVME}
-            mkfs.ext4 -q /dev/md9 8m
-            mount --mkdir /dev/md9 /efi""")
-        with nfs.unreachable(address):
-            done = guest_agent.healthctl("init", "--budget", "5")
-    finally:
-        guest.run(f"""umount /efi; rmdir /efi; udevadm settle; mdadm --stop /dev/md9
-            dd if=/dev/zero of={NVME} bs=1M count=8 conv=fsync""")
+@pytest.fixture
+def boot_volume(guest, drive):
+    """/efi on an md array on a partition of the drive."""
+    guest.run(f"""modprobe raid1
+        addpart {NVME} 1 2048 16384
+        echo md8 >/sys/module/md_mod/parameters/new_array
+        cd /sys/block/md8/md
+        echo none >metadata_version; echo raid1 >level; echo 1 >raid_disks
+        cat /sys/class/block/nvme?n?p1/dev >new_dev
+        cd dev-nvme*; echo 8192 >size; echo 0 >slot; cd ..
+        echo 8192 >component_size; echo none >resync_start; echo active >array_state
+        mke2fs -q /dev/md8; mount --mkdir -t ext4 /dev/md8 /efi""")
+    yield
+    guest.run(f"""umount /efi; rmdir /efi
+        until echo clear >/sys/block/md8/md/array_state; do sleep 0.2; done
+        until delpart {NVME} 1; do sleep 0.2; done
+        dd if=/dev/zero of={NVME} bs=1M count=9 conv=fsync""")
+
+
+@pytest.mark.usefixtures("boot_volume")
+def test_init_leaves_out_a_drive_that_the_os_uses_and_outlasts_a_dead_share(guest_agent, nfs):
+    with nfs.unreachable(nfs.mount("/vast")):
+        done = guest_agent.healthctl("init", "--budget", "5")
     checks = parse(done.stdout)["checks"]
     assert "nvme" not in checks
     assert "the drive at 0000:01:00.0, which holds the operating system" in done.stdout
