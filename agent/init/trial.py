@@ -108,7 +108,7 @@ def conclude(
     defaults = _probe_defaults(tables, agent)
     probes = {name: max(default, needs.get(name, 0)) for name, default in defaults.items()}
     timed = _timed(tables, agent, probes, max([0, *needs.values(), *probes.values()]))
-    measured = ", ".join(f"{name} {seconds:.2f} s" for name, seconds in took.items()) or "nothing"
+    measured = ", ".join(f"{name} {seconds:.2f}s" for name, seconds in took.items()) or "nothing"
     timed[0].comments = [f"Timeouts are {_MARGIN} times what was measured, or else the defaults: {measured}."]
 
     findings = [*(("rdma", f) for f in unread), *((r.name, f) for r in results for f in r.findings)]
