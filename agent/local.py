@@ -36,6 +36,8 @@ def run(
 
     async def main() -> T:
         store = Store(None if state == "none" else config.paths.state_dir, writable=state == "write")
+        if gating and store.unreadable:
+            print(f"healthctl: {printable(store.findings()[-1].detail)}", file=sys.stderr)
         monitor = Monitor(config, store, launcher, live=False, gating=gating)
         try:
             result = await work(monitor)

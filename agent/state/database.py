@@ -63,10 +63,6 @@ def is_damage(error: Exception) -> bool:
     return isinstance(error, sqlite3.DatabaseError)
 
 
-def is_lock(error: Exception) -> bool:
-    return isinstance(error, sqlite3.OperationalError) and str(error) == "database is locked"
-
-
 def connect(folder: str, *, create: bool) -> sqlite3.Connection:
     if create:
         os.makedirs(folder, 0o750, exist_ok=True)
@@ -92,9 +88,9 @@ def read_facts(connection: sqlite3.Connection, into: dict[str, bytes]) -> None:
         into.update(connection.execute("SELECT key, CAST(value AS BLOB) FROM facts"))
 
 
-def read_facts_despite_lock(folder: str, into: dict[str, bytes]) -> None:
-    """An agent that froze in mid-write keeps its lock, just when a gate must do without that agent."""
-    uri = f"file:{quote(folder)}/{FILE}?immutable=1"
+def read_facts_in_mid_write(folder: str, into: dict[str, bytes]) -> None:
+    """A writer that froze keeps its lock, and a disk that went read-only cannot roll back its journal."""
+    uri = f"file:{quote(folder)}/{FILE}?mode=ro&immutable=1"
     with contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
         read_facts(connection, into)
 

@@ -135,9 +135,9 @@ class Store:
             self._disconnect()
             if self.writable and database.is_damage(error):
                 self._save({}, [], damaged=True)
-            elif database.is_lock(error):
+            elif not isinstance(error, database.NewerFormatError):
                 with contextlib.suppress(sqlite3.Error):
-                    database.read_facts_despite_lock(folder, self._facts)
+                    database.read_facts_in_mid_write(folder, self._facts)
         if self.writable:
             self._aside = database.kept_aside(folder)
         else:
