@@ -38,14 +38,16 @@ class Standings:
         if not self._writable:
             return
         path = f"{self._folder}/{key}"
+        draft = f"{path}.{os.getpid()}"
         try:
             os.makedirs(self._folder, 0o700, exist_ok=True)
-            with open(draft := f"{path}.{os.getpid()}", "wb") as file:
+            with open(draft, "wb") as file:
                 file.write(msgspec.json.encode((self._boot_id, standing)))
             os.replace(draft, path)
         except OSError:
-            with contextlib.suppress(OSError):
-                os.unlink(path)  # no record means no grace, which is the safe side
+            for file in (draft, path):  # no record means no grace, which is the safe side
+                with contextlib.suppress(OSError):
+                    os.unlink(file)
 
     def _read(self, key: str) -> Standing:
         try:
