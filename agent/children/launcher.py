@@ -81,8 +81,9 @@ class Launcher:
         request = Request(next(self._ids), function, seconds)
         deadline = time.monotonic() + seconds
         while True:
+            control = self.start_server()
             try:
-                socket.send_fds(self.start_server(), [msgspec.json.encode(request)], descriptors)
+                socket.send_fds(control, [msgspec.json.encode(request)], descriptors)
                 break
             except (BlockingIOError, ConnectionError):  # busy, or dead and about to be noticed
                 if time.monotonic() > deadline:
