@@ -165,6 +165,7 @@ class TcpServer(_Server):
         self.token: bytes | None = None
         self.tls: ssl.SSLContext | None = None
         self._routes = routes
+        self._queue = asyncio.Lock()
         self._clients: dict[_Client, None] = {}  # the longest quiet first
 
     def _admit(self, connection: socket.socket) -> "asyncio.Task[Any]":
@@ -186,7 +187,7 @@ class TcpServer(_Server):
                 return refusal
         client = request.transport and request.transport.get_protocol()
         if isinstance(client, _Client):
-            await client.take_turn()
+            await client.take_turn(self._queue)
         return await self._routes.handle(request, trusted=False)
 
 
@@ -207,16 +208,17 @@ class _Client(asyncio.Protocol):
         except OSError:
             self._clients.pop(self, None)
 
-    async def take_turn(self) -> None:
+    async def take_turn(self, queue: asyncio.Lock) -> None:
         """Slow a client that asks without pause, so that all of them together cannot crowd out the socket."""
-        now = asyncio.get_running_loop().time()
-        pause, self._last_request = self._last_request + 0.001 * len(self._clients) - now, now
+        loop = asyncio.get_running_loop()
+        hasty = loop.time() < self._last_request + 0.001 * len(self._clients)
         self._unanswered = max(0, self._unanswered - 4096)
         if self._clients.pop(self, False) is None:
             self._clients[self] = None
-        if pause > 0:
-            self._last_request += pause
-            await asyncio.sleep(pause)
+        if hasty or queue.locked():
+            async with queue:  # one by one, since on a starved node timers of their own would fire together
+                await asyncio.sleep(0.001)
+        self._last_request = loop.time()
 
     def evict(self) -> None:
         self._clients.pop(self, None)
