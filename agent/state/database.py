@@ -25,6 +25,7 @@ CREATE TABLE history (
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
+_BOOTED_AT = time.time() - time.monotonic()  # by the wall clock as we found it
 _COLUMNS = 'at, kind, name, status, text, run_id, job, who, "check"'
 
 
@@ -111,13 +112,14 @@ def write(connection: sqlite3.Connection, facts: Mapping[str, bytes | None], eve
             f"INSERT INTO history ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             map(structs.astuple, events),
         )
-        # Only the oldest few rows are tried for age: that is cheap, and a clock that jumps takes little.
         connection.execute(
             "DELETE FROM history WHERE id <= (SELECT max(id) FROM history) - ?", (HISTORY_ROWS,)
         )
+        # Only the oldest few rows are tried for age: that is cheap, and a clock that is wrong takes little.
+        now = min(time.time(), _BOOTED_AT + time.monotonic())
         connection.execute(
             "DELETE FROM history WHERE id < (SELECT min(id) FROM history) + 10 AND at < ?",
-            (time.time() - HISTORY_DAYS * 86400,),
+            (now - HISTORY_DAYS * 86400,),
         )
 
 
