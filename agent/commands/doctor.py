@@ -12,7 +12,7 @@ from agent.text import EXIT_CODES, printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--timeout", type=duration, default=8, metavar="SECONDS", help="for each topic (default 8)"
+        "--timeout", type=duration, default=12, metavar="SECONDS", help="for each topic (default 12)"
     )
     add_json(parser)
     add_config(parser)

@@ -2,6 +2,7 @@ import concurrent.futures
 import contextlib
 import http.client
 import os
+import re
 import signal
 import socket
 import time
@@ -21,13 +22,15 @@ def systemd(node):
 
 
 def test_it_reports_its_life_and_no_child_inherits_the_means_to(node, systemd):
-    node.configure("[checks.disk]")
+    dump = node.write("dump", f"#!/bin/sh\nenv >{node.root}/env\n")
+    dump.chmod(0o755)
+    node.configure(f'[checks.dump]\ntype = "command"\ncommand = ["{dump}"]')
     systemd.start(WATCHDOG_USEC="300000")
     for message in ("READY=1", "WATCHDOG=1", "WATCHDOG=1"):
         systemd.hear(message)
-    node.gate()
+    assert node.gate() == "ADMIT"
+    assert not re.search(r"^(NOTIFY|LISTEN|WATCHDOG)_", (node.root / "env").read_text(), re.MULTILINE)
     server = psutil.Process(node.agent.pid).children()[0]
-    assert not [name for name in server.environ() if name.startswith(("NOTIFY_", "LISTEN_", "WATCHDOG_"))]
     assert not [held for held in server.net_connections("all") if held.laddr]
 
     node.agent.send_signal(signal.SIGHUP)

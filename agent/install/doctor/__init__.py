@@ -28,7 +28,7 @@ _TOPICS: dict[str, Callable[[Site, Look], Iterator[Note]]] = {
 
 
 def examine(config_file: str | None, executable: str, seconds: float) -> dict[str, Notes]:
-    """`seconds` is for reading the config, and again for each other topic."""
+    """`seconds` is for reading the config, and again for each other topic and each call to Slurm."""
     for check_type in built_in_types():
         built_in(check_type)  # now, so that on a slow node no topic spends its time importing
     launcher = Launcher()
@@ -59,14 +59,14 @@ async def _examine(brood: Callable[..., Brood], errand: tuple[str | None, str, f
 
     async def ask_slurm() -> Notes:
         # Leases of our own: a dead controller must not make the agent's calls wait for ours.
-        asking = brood(f"{found.runtime}/doctor")
+        leases = f"{found.runtime}/doctor"
         try:
-            shown = await commands.show_config(asking, found.slurm)
+            shown = await commands.show_config(brood(leases), found.slurm)
         except (commands.SlurmError, ProbeError) as error:
             return Notes.of(slurm.unreachable(found, str(error)))
         seen = structs.replace(found, slurm_settings=slurm.parse_config(shown))
         try:
-            seen.slurm_reason = (await commands.read_node(asking, found.slurm)).reason
+            seen.slurm_reason = (await commands.read_node(brood(leases), found.slurm)).reason
         except commands.SlurmError as error:
             seen.slurm_node_error = str(error)
         return await topic("slurm", seen)
