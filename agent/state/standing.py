@@ -45,9 +45,9 @@ class Standings:
                 file.write(msgspec.json.encode((self._boot_id, standing)))
             os.replace(draft, path)
         except OSError:
-            for file in (draft, path):  # no record means no grace, which is the safe side
+            for stale in (draft, path):  # no record means no grace, which is the safe side
                 with contextlib.suppress(OSError):
-                    os.unlink(file)
+                    os.unlink(stale)
 
     def _read(self, key: str) -> Standing:
         try:
