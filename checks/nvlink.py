@@ -201,7 +201,8 @@ def _detached(case: Case[Settings, Gpus, Memory], outcomes: Gpus) -> list[Findin
 
 
 def _fabric_faults(gpus: list[Gpu]) -> Iterator[Finding]:
-    fabrics = [(gpu, gpu.fabric) for gpu in gpus if gpu.fabric]
+    # With its links off, a GPU in MIG mode may never register.
+    fabrics = [(gpu, gpu.fabric) for gpu in gpus if gpu.fabric and (gpu.fabric.completed or not gpu.mig)]
     all_degraded = all(_degraded(fabric) for _, fabric in fabrics)
     for gpu, fabric in fabrics:
         if not fabric.completed:

@@ -57,6 +57,8 @@ def test_mig_switches_links_off_without_fault():
     bridged_to_it = gpu(1, **off | {"mig": False})
     assert Bench(CHECK).judge(board({0: gpu(0, **off), 1: bridged_to_it}, fabric=None)).status == "pass"
     assert Bench(CHECK, named=True).judge(board(**off)).status == "skip"
+    unregistered = gpu(0, **off | {"fabric": Fabric(1, 0, "", 0, 0, 0)})
+    assert Bench(CHECK).judge(board({0: unregistered})).status == "pass"
 
 
 @pytest.mark.parametrize(
