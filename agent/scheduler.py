@@ -50,7 +50,10 @@ class Scheduler:
 
     def job_ended(self) -> None:
         self._not_before = {name: at for name, at in self._not_before.items() if self._failures[name]}
-        self.start([spec.name for spec in self._monitor.config.passive()])
+        names = [spec.name for spec in self._monitor.config.passive()]
+        for name in names:
+            self._monitor.void(name)  # the next job must not start on what was seen before this one ended
+        self.start(names)
 
     def start(self, names: Collection[str], *, urgent: bool = False) -> None:
         monitor = self._monitor

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.node import HEALTHCTL, REPOSITORY, eventually
+from tests.node import HEALTHCTL, REPOSITORY
 from tests.plugins import Puppet
 from tests.share import Share
 
@@ -48,7 +48,7 @@ def test_a_denial_drains_with_a_tame_reason_and_a_healthy_node_starts_no_python(
 
     puppet.do("pass")
     assert hook(node, "epilog") == (0, "")
-    eventually(lambda: node.gate() == "ADMIT")
+    assert node.gate() == "ADMIT", "no result from before the epilog counts"
 
 
 def test_with_no_agent_the_node_is_still_judged(node):
