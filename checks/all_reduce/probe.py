@@ -21,10 +21,11 @@ from checks.all_reduce.bandwidth import bus_gbps
 from checks.all_reduce.environment import rank_environment
 from checks.all_reduce.examination import examine
 from checks.all_reduce.observation import STAGES, Attempt, Observation, Rank, Report
-from checks.all_reduce.reasons import HARNESS
+from checks.all_reduce.reasons import HARNESS, TRANSPORT
 from checks.all_reduce.settings import Settings
 from checks.readers.nvml import observe_gpus, read_gpus
 from checks.readers.processes import inspect
+from checks.readers.sysfs import entries
 
 SCRIPT = os.path.join(os.path.dirname(__file__), "rank.py")
 _MEMORY, _FOLDER_PREFIX = "/dev/shm", "healthctl-ranks-"
@@ -36,6 +37,23 @@ _DYING_SECONDS = 5
 
 
 async def probe(ctx: Context, settings: Settings) -> Observation:
+    channels = f"{ctx.paths.devfs}/nvidia-caps-imex-channels"
+    if settings.transport != "mnnvl" or entries(channels):
+        return await _observe(ctx, settings)
+    # Slurm makes a channel for each job only. Without one NCCL fails on sound GPUs, so test those alone.
+    seen = await _observe(ctx, structs.replace(settings, transport="nvlink"))
+    if seen.attempts and seen.attempts[-1].verified and not _too_slow(seen.attempts[-1], settings):
+        raise ProbeError(
+            TRANSPORT(
+                "",
+                f"{channels} has no channel, so IMEX was not tested; the sum was right over local NVLink",
+                action='If only jobs get a channel, set transport = "nvlink". Otherwise create channel0.',
+            )
+        )
+    return seen
+
+
+async def _observe(ctx: Context, settings: Settings) -> Observation:
     async with ctx.lease("gpus"):
         seen = await _idle_gpus(ctx) if settings.on_nvidia else Observation()
         if not settings.on_nvidia:

@@ -139,6 +139,7 @@ def test_wrong_data_names_the_rank_behind_it(node, cuda, how, call, reason, word
 
 
 def test_mnnvl_passes_only_if_nccl_really_used_it(node, cuda):
+    node.write("dev/nvidia-caps-imex-channels/channel0", "")
     assert run(node, "transport = 'mnnvl'")["status"] == "pass"
     cuda.fail(EVERY_RANK, "no_fabric", 1)
     finding = only_finding(run(node, "transport = 'mnnvl'"), "TRANSPORT", "error")

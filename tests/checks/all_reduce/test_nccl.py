@@ -82,7 +82,16 @@ def test_the_gpu_that_cuda_does_not_see_is_named(node, cuda):
     assert only_finding(run(node), "DEVICE")["subject"] == cuda.gpus.addresses[0]
 
 
+def test_mnnvl_with_no_imex_channel_is_an_error_yet_still_finds_a_bad_gpu(node, cuda):
+    finding = only_finding(run(node, "transport = 'mnnvl'"), "TRANSPORT", "error")
+    assert "nvidia-caps-imex-channels has no channel" in finding["detail"]
+    assert {each["NCCL_MNNVL_ENABLE"] for each in cuda.environments().values()} == {"0"}
+    cuda.fail(1, "cuMemAlloc_v2", ECC_UNCORRECTABLE)
+    assert only_finding(run(node, "transport = 'mnnvl'"), "TENSOR")["subject"] == cuda.gpus.addresses[1]
+
+
 def test_a_broken_imex_fails_mnnvl_without_naming_a_gpu(node, cuda):
+    node.write("dev/nvidia-caps-imex-channels/channel0", "")
     warning = "MNNVL (cliqueSize 3) is available but not working on this system."
     cuda.fail(EVERY_RANK, "ncclCommInitRank", NCCL_SYSTEM_ERROR, warning)
     finding = only_finding(run(node, "transport = 'mnnvl'"), "PROCESS_GROUP")
