@@ -11,6 +11,7 @@ from agent.config.schema import Config, Spec
 from agent.config.specs import type_of
 from agent.config.tables import suggestion
 from agent.errors import UsageError
+from checks.all_reduce.settings import bypasses_nics
 from checks.readers.pci import nvidia_gpus
 from checks.readers.rdma import list_devices
 
@@ -89,12 +90,13 @@ def _load(config: Config, name: str) -> Stage:
 
 
 def _ib_loopback(config: Config) -> Stage:
-    """The NVLink stage's settings, but for the transport and the floor that goes with it."""
+    """The NVLink stage's settings, but for the transport, and the floor and `env` that go with NVLink."""
     nvlink = _load(config, "all_reduce")
     if not (nvlink.specs and nvlink.specs[0].settings.on_nvidia):
         return Stage(_IB, [], False, nvlink.why_not or "all_reduce does not use NCCL")
     spec = nvlink.specs[0]
-    settings = structs.replace(spec.settings, transport="ib_loopback", min_busbw_gbps=None)
+    env = {name: value for name, value in spec.settings.env.items() if not bypasses_nics(name, str(value))}
+    settings = structs.replace(spec.settings, transport="ib_loopback", min_busbw_gbps=None, env=env)
     specs = [structs.replace(spec, name=_IB, settings=settings)]
     if not nvlink.required:
         return Stage(_IB, specs, False, _NO_GPUS)

@@ -16,7 +16,7 @@ PLACEMENT = re.compile(
 SHORTCUTS_OFF = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
 
 
-def _bypasses_nics(name: str, value: str) -> bool:
+def bypasses_nics(name: str, value: str) -> bool:
     return SHORTCUTS_OFF.get(name, value) != value or (name, value.lower()) == ("NCCL_NET", "socket")
 
 
@@ -48,7 +48,7 @@ class Settings(BaseSettings, frozen=True):
                 raise ValueError(f"env: {name!r} is not a valid environment variable")
             if PLACEMENT.fullmatch(name):
                 raise ValueError(f"env may not set {name}: the check places its ranks and their rendezvous")
-            if self.transport == "ib_loopback" and _bypasses_nics(name, str(value)):
+            if self.transport == "ib_loopback" and bypasses_nics(name, str(value)):
                 raise ValueError(f"env: with {name} = {value}, ib_loopback would pass without using the NICs")
 
     @property

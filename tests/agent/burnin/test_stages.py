@@ -53,6 +53,11 @@ def test_the_ib_stage_does_not_inherit_nvlinks_floor(node):
     assert [(s.transport, s.min_busbw_gbps) for s in settings] == [("mnnvl", 400), ("ib_loopback", None)]
 
 
+def test_the_ib_stage_leaves_out_tuning_that_would_bypass_the_nics(node):
+    stages = planned(node, '[checks.all_reduce]\nenv = { NCCL_NVLS_ENABLE = 1, NCCL_ALGO = "Ring" }', 2)
+    assert stages["all_reduce_ib"].specs[0].settings.env == {"NCCL_ALGO": "Ring"}
+
+
 def test_fios_timeout_allows_for_the_drives_that_it_takes_from_the_nvme_check(node):
     names = [f"/dev/disk/by-path/pci-0000:c{n}:00.0-nvme-1" for n in range(8)]
     [spec] = planned(node, f"[checks.nvme]\ndevices = {names}\n[checks.nvme_fio]")["nvme_fio"].specs
