@@ -23,6 +23,7 @@ from checks.contract.findings import STALE
 log = logging.getLogger(__name__)
 
 _LEAST_USEFUL_SECONDS = 1.0  # with less, a probe would only time out
+_REFRESH_SHARE = 0.2  # of a budget, kept for the checks that a load which gave way had suspended
 
 Ran = Mapping[str, Record | None]  # the checks that a request ran; None for one that gave nothing in time
 
@@ -73,7 +74,8 @@ class Gates:
             act = not monitor.config.agent.enforce  # a job that is turned away must not stop the load
         await monitor.services.events.take_in()
         leases = monitor.services.leases
-        stuck = await load.make_way(leases, job, gate.budget_seconds) if act else load.left_behind(leases)
+        patience = gate.budget_seconds * (1 - _REFRESH_SHARE)
+        stuck = await load.make_way(leases, job, patience) if act else load.left_behind(leases)
         # Only now, since the load that gave way may have had checks suspended.
         ran = await self._refresh(gate, run, self._slots(gate))
         ran |= await self._catch_up(gate, run) if ran else {}

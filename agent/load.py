@@ -16,6 +16,7 @@ _LEASE = "load"
 _WANTED = "load.wanted"  # a file whose contents change each time someone asks for the node
 _POLL_SECONDS = 0.02
 _DYING_SECONDS = 5.0  # a killed process takes a while to hand back a GPU's memory
+_STOPPING_SECONDS = 30.0  # DCGM takes up to 25 s to end a diagnostic
 
 
 async def alone(
@@ -53,7 +54,7 @@ async def make_way(leases: Leases, job: str | None, seconds: float) -> Finding |
     """Have a load stop, unless this job asked for it. Gives the denial if it is still there in `seconds`."""
     deadline = time.monotonic() + seconds
     while (holder := leases.holder(_LEASE)) and not (job and holder.note.job == job and not holder.stuck):
-        if time.monotonic() > min(deadline, holder.deadline + _DYING_SECONDS):
+        if time.monotonic() > min(deadline, holder.deadline + _STOPPING_SECONDS):
             return _denial(holder.note)
         if not holder.stuck:
             _request(leases)
