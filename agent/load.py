@@ -62,6 +62,12 @@ async def make_way(leases: Leases, job: str | None, seconds: float) -> Finding |
     return None
 
 
+def may_still_run(leases: Leases) -> bool:
+    """Whether a load is running, or was told to stop so lately that it may not have."""
+    holder = leases.holder(_LEASE)
+    return holder is not None and time.monotonic() <= holder.deadline + _STOPPING_SECONDS
+
+
 def left_behind(leases: Leases) -> Finding | None:
     """The denial for a load that was stopped and will not die."""
     holder = leases.holder(_LEASE)

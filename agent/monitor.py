@@ -129,7 +129,9 @@ class Monitor:
         if burning := burn_in.held_by_another(self.services.leases):
             return burn_in.denial(burning).detail
         holder = self.services.leases.holder(f"suspended:{spec.type}")
-        return f"{holder.note.check} is running" if holder and not holder.stuck else ""
+        if holder and (not holder.stuck or load.may_still_run(self.services.leases)):
+            return f"{holder.note.check} is running"
+        return ""
 
     async def run(self, names: Iterable[str], run: Run) -> dict[str, Record]:
         """Run these checks, or join their probes. One that gives nothing within the budget is left out."""

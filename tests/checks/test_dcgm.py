@@ -2,11 +2,14 @@ import contextlib
 import json
 import signal
 import subprocess
+import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from agent.children.leases import Leases, Note
+from agent.config.load import load
 from checks import Outcome
 from checks.dcgm import CHECK
 from checks.dcgm.output import parse
@@ -181,6 +184,20 @@ def test_the_agents_nvml_probes_pause_until_a_prolog_has_stopped_the_diagnostic(
         assert node.gate(job="7").startswith("DENY GPU")
         assert not tool.running()
         assert b"CHECK_ERROR[BUSY]" in run.communicate()[0]
+
+
+@pytest.mark.parametrize(("stopped_ago", "found"), [(1, ["CHECK_ERROR[BUSY]"]), (31, [])])
+def test_nvml_probes_wait_for_a_diagnostic_that_is_stopping_but_not_for_ever(node, stopped_ago, found):
+    install_gpus(node, count=2)
+    node.configure("[checks.gpu]")
+    leases, deadline = (
+        Leases(load(str(node.config)).paths.runtime + "/leases"),
+        time.monotonic() - stopped_ago,
+    )
+    held = [leases.try_take(resource, Note("dcgm"), deadline) for resource in ("load", "suspended:gpu")]
+    assert markers(node.check("gpu")) == found
+    for lease in held:
+        lease.release()
 
 
 def test_the_diagnostic_is_stopped_even_if_healthctl_is_killed(node):
