@@ -32,7 +32,7 @@ def lines(overview: Overview, width: int | None) -> Iterator[Line]:
 def _grid(overview: Overview, width: int | None) -> Iterator[Line]:
     rows = overview.grid
     labels = [_wrapped(row.nodes) if width else [row.nodes] for row in rows]
-    left = max(len("nodes"), *(len(part) for label in labels for part in label if len(part) <= _NODES_WIDTH))
+    left = max(len(part) for label in (["nodes"], *labels) for part in label if len(part) <= _NODES_WIDTH)
     middle = max(len(overview.gate), len("admit"))
     columns = {name: _width(name, rows) for name in sorted({name for row in rows for name in row.checks})}
     # Checks with nothing to say give way until the grid fits.

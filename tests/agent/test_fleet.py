@@ -107,6 +107,11 @@ def test_like_nodes_share_a_row_and_like_findings_a_line():
     ]
 
 
+def test_a_pipe_gets_a_row_however_long_its_host_list():
+    _, row, *_ = shown({f"rack{rack}-gpu1": report(gpu="pass") for rack in range(4)})
+    assert row.split()[:2] == ["rack0-gpu1,rack1-gpu1,rack2-gpu1,rack3-gpu1", "admit"]
+
+
 def test_a_stale_pass_is_no_pass():
     stale = report()
     stale.gates, stale.objections = {"prolog": "deny"}, {"prolog": [Objection("vast", STALE("vast", "old"))]}
