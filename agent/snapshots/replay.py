@@ -134,12 +134,23 @@ def _check(spec: Spec, evidence: Evidence | None, snapshot: Snapshot, config: Co
         slot = Slot(spec, 0, record=None if boot_id is None else Record(result, Moment(0, 0, boot_id)))
         at_gate = active_findings(slot, config.gates[GATE], Moment(0, 0, snapshot.boot_id), {})
         remark = gap and f"{gap}, so it is not judged again"
+        if spec.name in config.gates[GATE].run and (gap or boot_id is None):
+            unrun = NO_RESULT(spec.name, f"the gate would run {spec.name}, and the snapshot has no such run")
+            return _Judged(
+                result, [*at_gate, unrun], spec.enforce, not any(map(policy.denies, at_gate)), remark
+            )
         return _Judged(result, at_gate, spec.enforce, evidence is None, remark)
     # A judge may itself say that the observation lacks what the new settings ask about.
     before = evidence.result.findings if evidence else []
     denials = [finding for finding in result.findings if policy.denies(finding)]
     lacking = [f for f in denials if f.marker == "CHECK_ERROR[NO_RESULT]" and f not in before]
-    return _Judged(result, result.findings, spec.enforce, bool(denials) and lacking == denials)
+    # Only the gate knew that the observation was out of date, and no config makes it newer.
+    stale = [
+        objection.finding
+        for objection in snapshot.gates[GATE].objections
+        if objection.check == spec.name and objection.finding.marker == "CHECK_ERROR[STALE]"
+    ]
+    return _Judged(result, [*result.findings, *stale], spec.enforce, bool(denials) and lacking == denials)
 
 
 def _as_recorded(evidence: Evidence, snapshot: Snapshot) -> _Judged:
@@ -158,7 +169,9 @@ def _as_recorded(evidence: Evidence, snapshot: Snapshot) -> _Judged:
 def _gap(spec: Spec, evidence: Evidence | None) -> str:
     """Why the snapshot cannot say what this check would find."""
     if evidence is None:
-        return f"the snapshot has no observation of {spec.name}" if spec.named else ""
+        # Even for absent hardware a passive check leaves a skip, so this one was turned off.
+        wanted = spec.named or not spec.check.active
+        return f"the snapshot has no observation of {spec.name}" if wanted else ""
     if evidence.case and (keys := settings.unanswerable(spec, evidence.case.settings)):
         return f"{spec.name} was probed under another value of {', '.join(keys)}"
     return ""

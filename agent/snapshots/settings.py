@@ -33,11 +33,11 @@ PROBE_KEYS: dict[str, tuple[str, ...]] = {
         "blocked_processes",
     ),
     "imex": ("mode", "ctl_path", "config_path"),
-    "kernel": ("patterns",),
+    "kernel": ("patterns", "ignore"),
     "nvme": ("devices",),
     "nvme_fio": ("devices", "runtime_seconds", "random_jobs"),
     "nvme_selftest": ("devices", "test_length"),
-    "rdma": ("ports",),
+    "rdma": ("ports", "ignore"),
     "storage_bench": ("data_dir", "tool", "threads", "file_mib"),
     "vast": ("path", "probe_subdir", "require_paths_on_mount", "probe_user"),
 }

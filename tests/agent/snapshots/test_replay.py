@@ -13,6 +13,8 @@ from agent.errors import UsageError
 from agent.snapshots import file
 from agent.snapshots.settings import PROBE_KEYS
 from checks.catalog import built_in, built_in_types
+from checks.contract.findings import STALE
+from checks.contract.judging import plain
 from tests.node import REPOSITORY, Node, markers
 from tests.standins.benchmarks import Tool
 from tests.standins.cuda import install_cuda
@@ -184,6 +186,7 @@ xid.enabled = false
         (HEALTHY, '[checks.disk]\npaths = ["/raid"]', "unknown", 3, []),
         (HEALTHY, '[checks.vast]\npath = "/data"', "unknown", 3, []),
         (HEALTHY, '[checks.scratch]\ntype = "vast"', "unknown", 3, []),
+        (HEALTHY, '[gates.prolog]\nrun = ["all_reduce"]', "unknown", 0, []),
         (FAILING, '[checks.scratch]\ntype = "vast"', "deny", 2, []),
     ],
 )
@@ -204,6 +207,38 @@ def test_a_probe_that_gave_nothing_stays_an_error_once_its_rating_is_lifted(repl
     assert replay(path).snapshots[0]["verdict"] == "admit"
     (strict,) = replay(path, config="").snapshots
     assert (strict["verdict"], changes(strict)) == ("deny", [("disk", "TIMEOUT", "warn", "error")])
+
+
+def test_a_pass_that_was_stale_does_not_admit(replay, tmp_path):
+    def outdate(content):
+        stale = plain(STALE("disk", "the result of disk is 3 h old"))
+        content["gates"]["prolog"] = {"verdict": "deny", "objections": [{"check": "disk", "finding": stale}]}
+
+    (replayed,) = replay(edited(HEALTHY, tmp_path, outdate)).snapshots
+    assert replayed["verdict"] == "deny"
+    assert replayed["reason"].startswith("CHECK_ERROR[STALE]")
+
+
+def test_a_check_that_was_turned_off_is_unknown_once_it_is_on(replay, tmp_path):
+    def turn_off(content):
+        content["config"]["checks"]["xid"] = {"enabled": False}
+        content["checks"] = [check for check in content["checks"] if check["result"]["name"] != "xid"]
+
+    path = edited(HEALTHY, tmp_path, turn_off)
+    assert replay(path).snapshots[0]["verdict"] == "admit"
+    assert replay(path, config="").snapshots[0]["verdict"] == "unknown"
+
+
+@pytest.mark.parametrize("name", ["kernel", "rdma"])
+def test_what_a_probe_ignored_is_unknown_once_it_counts(replay, tmp_path, name):
+    def ignore(content):
+        content["config"]["checks"][name] = {"ignore": ["mlx5_9"]}
+        (check,) = (check for check in content["checks"] if check["result"]["name"] == name)
+        check["case"]["settings"]["ignore"] = ["mlx5_9"]
+
+    path = edited(HEALTHY, tmp_path, ignore)
+    assert replay(path).snapshots[0]["verdict"] == "admit"
+    assert replay(path, config="").snapshots[0]["verdict"] == "unknown"
 
 
 PLUGIN = """
