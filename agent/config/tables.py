@@ -20,6 +20,8 @@ _WORDS = {
     "array": "a list",
     "object": "a table",
 }
+# A refusal reaches the TCP port, history and snapshots, so it does not quote these keys' values.
+_MAY_HOLD_A_SECRET = re.compile(r"(command|args|env|password|secret|token|key)$")
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -61,7 +63,7 @@ class Tables:
             try:
                 msgspec.convert(item, fields[name].type)
             except msgspec.ValidationError as error:
-                self.refuse(f"{key}.{name}", _reword(str(error), item, fields[name].type))
+                self.refuse(f"{key}.{name}", _reword(str(error), name, item, fields[name].type))
         try:
             return msgspec.convert(table, kind)
         except msgspec.ValidationError as error:
@@ -71,8 +73,9 @@ class Tables:
             )
 
 
-def _reword(message: str, value: object, kind: object) -> str:
-    shown = msgspec.json.encode(value).decode()[:80]
+def _reword(message: str, name: str, value: object, kind: object) -> str:
+    hidden = _MAY_HOLD_A_SECRET.search(name)
+    shown = "what is written" if hidden else msgspec.json.encode(value).decode()[:80]
     if "matching regex '^/" in message:
         return f"{shown} must be absolute; start a path with /"
     if message.startswith("Invalid enum"):
@@ -84,7 +87,7 @@ def _reword(message: str, value: object, kind: object) -> str:
     where = " in it" if " - at" in message else ""
     fix = ""
     if "a list" in expected and not where:
-        fix = f"; write [{shown}]"
+        fix = '; write ["word", "by", "word"]' if hidden else f"; write [{shown}]"
     elif isinstance(value, str) and "string" not in expected:
         fix = "; write it with no quotes or unit"
     elif isinstance(value, int | float) and "string" in expected:

@@ -4,6 +4,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from agent.config.files import ConfigError
+from agent.config.load import load
 from agent.snapshots import secrets
 from checks import Outcome
 
@@ -142,3 +144,18 @@ env = { LICENCE = "swordfish" }
     ]
     assert replayed["checks"] == [check["result"] for check in json.loads(text)["checks"]]
     assert replayed["reason"] == "COMMAND_FAILED[CRITICAL]: REDACTED and REDACTED refused"
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        'command = "ipmitool -P 48151623 sdr"',
+        'command = ["ipmitool", "-P", 48151623]',
+        'command = ["true"]\nenv = { PIN = 48151623 }',
+    ],
+)
+def test_a_refused_config_is_not_quoted_with_its_password(tmp_path, mistake):
+    (tmp_path / "config.toml").write_text(f"[checks.command]\n{mistake}\n")
+    with pytest.raises(ConfigError, match=r"checks\.command\.(command|env): expected") as refusal:
+        load(str(tmp_path / "config.toml"))
+    assert "48151623" not in str(refusal.value)
