@@ -27,6 +27,8 @@ COMMIT;
 """
 _BOOTED_AT = time.time() - time.monotonic()  # by the wall clock as we found it
 _COLUMNS = 'at, kind, name, status, text, run_id, job, who, "check"'
+# SQLite's complaint about a damaged schema quotes it, and then may not be UTF-8.
+ERRORS = (sqlite3.Error, OSError, UnicodeDecodeError)
 
 
 class NewerFormatError(sqlite3.OperationalError):
@@ -60,8 +62,8 @@ class Query(Struct, frozen=True):
 def is_damage(error: Exception) -> bool:
     """As opposed to a disk that is full, read-only or busy."""
     if isinstance(error, sqlite3.OperationalError):
-        return str(error).startswith(("no such", "table ", "unsupported file format"))
-    return isinstance(error, sqlite3.DatabaseError)
+        return str(error).startswith(("no such", "table ", "unsupported file format", "Could not decode"))
+    return isinstance(error, sqlite3.DatabaseError | UnicodeDecodeError)
 
 
 def connect(folder: str, *, create: bool) -> sqlite3.Connection:
@@ -86,7 +88,10 @@ def connect(folder: str, *, create: bool) -> sqlite3.Connection:
 def read_facts(connection: sqlite3.Connection, into: dict[str, bytes]) -> None:
     """Row by row, so that what precedes any damage is kept."""
     if connection.execute("PRAGMA user_version").fetchone()[0]:
-        into.update(connection.execute("SELECT key, CAST(value AS BLOB) FROM facts"))
+        for key, value in connection.execute("SELECT key, CAST(value AS BLOB) FROM facts"):
+            if not (isinstance(key, str) and isinstance(value, bytes)):
+                raise sqlite3.DatabaseError("a fact has lost its key or its value")
+            into[key] = value
 
 
 def read_facts_in_mid_write(folder: str, into: dict[str, bytes]) -> None:

@@ -130,13 +130,13 @@ class Store:
                 database.verify(self._connection)
         except FileNotFoundError:
             pass
-        except (sqlite3.Error, OSError) as error:
+        except database.ERRORS as error:
             self.unreadable = str(error)
             self._disconnect()
             if self.writable and database.is_damage(error):
                 self._save({}, [], damaged=True)
             elif not isinstance(error, database.NewerFormatError):
-                with contextlib.suppress(sqlite3.Error):
+                with contextlib.suppress(*database.ERRORS):
                     database.read_facts_in_mid_write(folder, self._facts)
         if self.writable:
             self._aside = database.kept_aside(folder)
@@ -185,7 +185,7 @@ class Store:
                 facts = {**self._facts.copy(), **facts}  # the file may be a new one
             database.write(self._connection, facts, events)
             self._unsaved = self.unreadable = ""
-        except (sqlite3.Error, OSError) as error:
+        except database.ERRORS as error:
             self._unsaved = str(error)
             self._disconnect()
             if database.is_damage(error) and not damaged:
@@ -197,5 +197,5 @@ class Store:
         try:
             with contextlib.closing(database.connect(self.folder, create=False)) as connection:
                 return database.read_history(connection, query)
-        except (sqlite3.Error, OSError):
+        except database.ERRORS:
             return []  # `findings` says what is wrong with the file
