@@ -16,6 +16,11 @@ if TYPE_CHECKING:
 
 DEFAULT_CONFIG = "/etc/healthctl/config.toml"
 SYSTEM_SOCKET = "/run/healthctl/agent.sock"
+# What a config picks up on its way through a wiki or a chat, and an editor does not show.
+_PASTED = {
+    "\u201c\u201d\u2018\u2019": " It has typographic quotes; use plain ones.",
+    "\xa0\u202f\u200b\ufeff": " It has a no-break or zero-width space; type that line again.",
+}
 
 
 class ConfigError(UsageError):
@@ -42,7 +47,7 @@ def read_text(path: str) -> str:
         with open(path, "rb") as file:
             data = file.read()
         utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if utf16 else "utf-8-sig")
+        return data.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -64,11 +69,9 @@ def read_document(path: str) -> "Document":
     try:
         return path, parse(text)
     except (ValueError, RecursionError) as error:
-        hint = (
-            " It has typographic quotes; use plain ones."
-            if set(text) & set("\u201c\u201d\u2018\u2019")
-            else ""
-        )
+        hint = "".join(hint for marks, hint in _PASTED.items() if set(text) & set(marks))
+        if any(f"={word}" in text.replace(" ", "") for word in ("True", "False", "TRUE", "FALSE")):
+            hint += " Write true and false in lower case."
         raise ConfigError(f"{path}: not valid TOML: {error}.{hint}") from None
 
 

@@ -108,6 +108,8 @@ def _gates(tables: Tables, written: object, specs: dict[str, Spec]) -> dict[str,
         key = f"gates.{name}"
         if not NAME.fullmatch(name):
             tables.refuse(key, "a gate's name has letters, digits, - and _")
+        if name != name.lower() and name.lower() in _BUILT_IN_GATES:
+            tables.refuse(key, f"would be a new gate that no hook asks; did you mean {name.lower()}?")
         defaults = _BUILT_IN_GATES.get(name, {})
         if name == "validate":
             defaults = {**defaults, "run": [n for n in active if specs[n].type == "all_reduce"]}

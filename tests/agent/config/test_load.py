@@ -88,6 +88,10 @@ def test_a_check_can_be_renamed_aliased_or_disabled(write):
         ("[gates.night]\nchecks = []", "would admit unchecked"),
         ('[gates.prolog]\nrun = ["disk"]', "disk is not an enabled active check"),
         ("checks = 3", "checks: must be a table"),
+        ("[gates.Prolog]\nmax_age_seconds = 60", "no hook asks; did you mean prolog?"),
+        ('[checks.vast]\nseverity = { NO_SPACE = "WARN" }', "'WARN'; use one of"),
+        ("[agent]\nenforce = False", "in lower case"),
+        ("[agent]\nenforce =\xa0false", "no-break or zero-width space"),
         ("[agent\n", "not valid TOML"),
         ("[checks.vast]\npath = \u201c/vast\u201d", "typographic quotes"),
         (b"\n# caf\xe9\n", "line 2 has a byte that is not UTF-8"),
@@ -106,7 +110,7 @@ def test_a_default_timeout_is_cut_to_fit_a_short_budget(write):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_config_reads_the_same_however_it_was_saved(write, encoding, newline):
     text = '[checks.vast]\npath = "/data/"  # caf\xe9\n'.replace("\n", newline)
     assert load(write(text.encode(encoding))).checks["vast"].settings.point == "/data"
