@@ -3,7 +3,7 @@ VENV ?= .venv
 DIST ?= dist
 BIN := $(VENV)/bin
 
-.PHONY: run test test-gpu lint lab deb bench docs dashboards examples screenshot clean
+.PHONY: run test test-gpu lint lab soak fuzz deb bench docs dashboards examples screenshot clean
 
 run: $(VENV)/.run  ## Start the agent in the foreground
 	$(BIN)/healthctl serve
@@ -19,6 +19,13 @@ lint: $(VENV)/.lint
 
 lab: $(VENV)/.test  ## Real Slurm, NFS, systemd and Prometheus, as root in private namespaces
 	tests/lab/run $(BIN)/python
+
+soak: $(VENV)/.test  ## The lab's fault tests at full size: 200 kills and 100,000 runs
+	HEALTHCTL_KILLS=200 HEALTHCTL_RUNS=100000 HEALTHCTL_LAB_PREPARE= \
+		tests/lab/run $(BIN)/python tests/lab/test_faults_*.py -n0 -s
+
+fuzz: $(VENV)/.test $(VENV)/.fuzz  ## Coverage-guided fuzzing of the parsers; needs Python 3.11
+	$(BIN)/python -m tests.fuzz
 
 test-gpu: $(VENV)/.test  ## The GPU checks on this machine's own GPUs, which must be idle; as root
 	$(BIN)/pytest -rA -o timeout=900 tests/hardware
@@ -51,6 +58,6 @@ $(VENV)/.run: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.dashboards: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.test $(VENV)/.lint $(VENV)/.dashboards $(VENV)/.fuzz: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e '.[$*]'
 	@touch $@
