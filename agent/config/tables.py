@@ -79,7 +79,8 @@ def _reword(message: str, name: str, value: object, kind: object) -> str:
     if "matching regex '^/" in message:
         return f"{shown} must be absolute; start a path with /"
     if message.startswith("Invalid enum"):
-        return f"{message.partition(' - at')[0].replace('Invalid', 'invalid', 1)}; use one of: {', '.join(_choices(kind))}"
+        complaint = message.partition(" - at")[0].replace("Invalid", "invalid", 1)
+        return f"{complaint}; use one of: {', '.join(_choices(kind))}"
     expected = message.partition(", got")[0].partition(" - at")[0].replace(" | null", "")
     expected = re.sub(
         r"`([a-z |]+)`", lambda m: " or ".join(_WORDS.get(w, w) for w in m[1].split(" | ")), expected
