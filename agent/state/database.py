@@ -27,8 +27,8 @@ COMMIT;
 """
 _BOOTED_AT = time.time() - time.monotonic()  # by the wall clock as we found it
 _COLUMNS = 'at, kind, name, status, text, run_id, job, who, "check"'
-# SQLite's complaint about a damaged schema quotes it, and then may not be UTF-8.
-ERRORS = (sqlite3.Error, OSError, UnicodeDecodeError)
+# Damage can also give a complaint that is not UTF-8, or a record too long to allocate.
+ERRORS = (sqlite3.Error, OSError, UnicodeDecodeError, MemoryError)
 
 
 class NewerFormatError(sqlite3.OperationalError):
@@ -63,7 +63,7 @@ def is_damage(error: Exception) -> bool:
     """As opposed to a disk that is full, read-only or busy."""
     if isinstance(error, sqlite3.OperationalError):
         return str(error).startswith(("no such", "table ", "unsupported file format", "Could not decode"))
-    return isinstance(error, sqlite3.DatabaseError | UnicodeDecodeError)
+    return isinstance(error, sqlite3.DatabaseError | UnicodeDecodeError | MemoryError)
 
 
 def connect(folder: str, *, create: bool) -> sqlite3.Connection:

@@ -131,7 +131,7 @@ class Store:
         except FileNotFoundError:
             pass
         except database.ERRORS as error:
-            self.unreadable = str(error)
+            self.unreadable = str(error) or repr(error)
             self._disconnect()
             if self.writable and database.is_damage(error):
                 self._save({}, [], damaged=True)
@@ -186,7 +186,7 @@ class Store:
             database.write(self._connection, facts, events)
             self._unsaved = self.unreadable = ""
         except database.ERRORS as error:
-            self._unsaved = str(error)
+            self._unsaved = str(error) or repr(error)
             self._disconnect()
             if database.is_damage(error) and not damaged:
                 self._save(facts, events, damaged=True)

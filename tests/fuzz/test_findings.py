@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -41,4 +43,10 @@ def test_a_damaged_state_file_stops_neither_a_local_gate_nor_the_agent(tmp_path,
 
     reader = Store(str(tmp_path))
     assert (bool(reader.unreadable), asyncio.run(reader.history(database.Query()))) == (True, [])
+    assert [finding.reason for finding in Store(str(tmp_path), writable=True).findings()] == ["STATE_DAMAGED"]
+
+
+def test_a_record_that_claims_gigabytes_is_damage(tmp_path):
+    shutil.copy(Path(__file__).with_name("endless-record.sqlite"), tmp_path / database.FILE)
+    assert Store(str(tmp_path)).unreadable
     assert [finding.reason for finding in Store(str(tmp_path), writable=True).findings()] == ["STATE_DAMAGED"]
