@@ -17,9 +17,11 @@ from tests.node import eventually
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker owns the guest, and the other the host's ports and mounts."""
+    """One worker owns a guest, and the other the host's ports and mounts."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("guest" if "guest" in item.fixturenames else "host"))
+        # The package's tests are a quarter of the guest's time, so the host's worker boots one for them.
+        in_guest = "guest" in item.fixturenames and item.path.name != "test_package.py"
+        item.add_marker(pytest.mark.xdist_group("guest" if in_guest else "host"))
 
 
 @pytest.fixture(scope="session", autouse=True)
