@@ -1,0 +1,80 @@
+"""What people type: arguments, the config and the token."""
+
+import argparse
+import contextlib
+
+from agent import adhoc, glossary
+from agent.commands import duration
+from agent.config import files, load, show
+from agent.config.schema import AgentTable
+from agent.errors import UsageError
+from agent.fleet import asking, hostlist, targets
+from agent.http import credentials
+from checks.contract.subjects import pci_address
+from tests.fuzz.targets.registry import as_file, target, text
+
+
+@target("gpu[001-012,20],r[1-2]n[01,03]:19400 [::1]:9", "1h30.5m")
+def arguments(data):
+    with contextlib.suppress(argparse.ArgumentTypeError):
+        assert duration(text(data)) > 0
+    # The longest list that is allowed takes longer than a fuzzer will wait.
+    most, hostlist.MAX_HOSTS = hostlist.MAX_HOSTS, 200
+    try:
+        names = [found.name for found in targets.from_hostlist(text(data), 1)]
+        assert sorted(hostlist.expand(hostlist.compress(names))) == sorted(names)
+    except UsageError:
+        pass
+    finally:
+        hostlist.MAX_HOSTS = most
+
+
+@target(
+    '[agent]\nlisten = "[::]:1"\npreset = "h100"\n[gates.g]\nchecks = ["xid"]\nrun = []\n[slurm]\nnode = "n"\n',
+    '[agent]\nautodetect = false\n[checks.v]\ntype = "vast"\npath = "/v/"\nexpected_source_pattern = ":/a{2}$"\n',
+    "[agent]\nautodetect = false\n[[checks.kernel.patterns]]\nreason = 'R'\npattern = '(?P<subject>x)'\n",
+    '[agent]\nautodetect = false\n[checks.c]\ntype = "command"\ncommand = ["/a"]\nexit_codes = { 1 = "fail" }\n',
+    '[agent]\nautodetect = false\n[checks.xid]\nseverity = { 79 = "warn" }\n[paths]\nsocket = "/run/a"\n',
+)
+def config(data):
+    with as_file(data) as file, contextlib.suppress(files.ConfigError):
+        files.locate(str(file))
+        load.load(str(file))
+
+
+@target('path="/a b"', "severity.NO_SPACE=warn", "min_free_gib=1.5", "expected_source_pattern=:/a$")
+def set_option(data):
+    """What `config show` prints of an accepted setting reads back as the same config."""
+    base = [("-", {"agent": {"autodetect": False}, "checks": {"vast": {"path": "/v"}}})]
+    try:
+        config = load.build(adhoc.with_settings(base, ["vast"], [text(data)])[0])
+    except UsageError:
+        return
+    again = load.build([("-", files.parse(show.as_toml(config)))])
+    assert show.effective(again) == show.effective(config)
+
+
+@target(
+    "hc: VAST_NOT_READY[HUNG]: /vast",
+    "NVRM: Xid (PCI:0000:2a:00): 79, pid=1",
+    "PCI:00000000:2A:00",
+    "[::1]:9",
+)
+def names(data):
+    word = text(data)
+    with contextlib.suppress(UsageError):
+        assert glossary.look_up(word)
+    assert pci_address(pci_address(word)) == pci_address(word)
+    with contextlib.suppress(ValueError):
+        assert 0 <= files.split_address(word)[1] < 65536
+
+
+@target("made-up-token-1\n", "made up\r\n", "\ufeffmade-up\r\n")
+def token_file(data):
+    """A file that the agent accepts gives `healthctl fleet` the same token."""
+    with as_file(data) as file:
+        try:
+            token, _ = credentials.read(AgentTable(token_file=str(file)))
+        except files.ConfigError:
+            return
+        assert asking.read_token(str(file)).encode() == token

@@ -1,0 +1,119 @@
+"""What healthctl wrote itself, after a disk, a network or a child has had it."""
+
+import asyncio
+import contextlib
+import json
+import sqlite3
+import tempfile
+import types
+from pathlib import Path
+
+from agent.burnin import exports
+from agent.burnin.merge import merge
+from agent.children.child import RunningChild
+from agent.children.protocol import Job
+from agent.config import load
+from agent.errors import UsageError
+from agent.fleet import asking
+from agent.http import routes
+from agent.install import setup
+from agent.operators import Action
+from agent.snapshots import file as snapshot_file
+from agent.snapshots.replay import replay
+from agent.state import database
+from agent.state.overrides import Overrides
+from agent.state.standing import Standings
+from agent.state.store import Store
+from checks.contract.judging import plain
+from tests.agent.burnin.test_report import leave, stage
+from tests.fuzz.targets.registry import as_file, target, text
+from tests.node import REPOSITORY
+
+
+def _one_check_each():
+    whole = json.loads((REPOSITORY / "examples/snapshots/gb300-failing.json").read_text())
+    del whole["sha256"]
+    for check in whole["checks"]:
+        name = check["result"]["name"]
+        table = {"agent": {"autodetect": False}, "checks": {name: whole["config"]["checks"].get(name, {})}}
+        yield json.dumps(whole | {"checks": [check], "history": [], "config": table}, separators=",:")
+
+
+@target(*_one_check_each())
+def snapshots(data):
+    with contextlib.suppress(UsageError):
+        taken = snapshot_file.parse(data)
+        plain(replay("-", taken, load.build([("-", taken.config)]), only=[], as_recorded=[]))
+
+
+def _burn_in_result():
+    with tempfile.TemporaryDirectory() as root:
+        return (
+            leave(Path(root), "n1", stage("nvme_fio", 1e9, 2e9, fails="bad")) / "burnin.json"
+        ).read_bytes()
+
+
+@target(_burn_in_result(), '{"schema": 1, "node": "n", "status": "pass", "checks": [], "gates": {}}')
+def reports(data):
+    asking.parse(data)
+    with as_file(data, "burnin.json") as file:
+        table = merge([str(file.parent)], [], 0.1)
+    exports.as_html(table), exports.as_csv(table)
+
+
+def _state_file():
+    with tempfile.TemporaryDirectory() as folder:
+        with contextlib.closing(sqlite3.connect(f"{folder}/{database.FILE}")) as small:
+            small.executescript("PRAGMA page_size = 512; VACUUM")
+        with contextlib.closing(database.connect(folder, create=True)) as connection:
+            database.write(connection, {"overrides": b"{}"}, [database.Event(4e9, "status", "xid")])
+        return Path(folder, database.FILE).read_bytes()
+
+
+@target(_state_file())
+def state_file(data):
+    with as_file(data, database.FILE) as file:
+        store = Store(str(file.parent))
+        Overrides.load(store)
+        plain(asyncio.run(store.history(database.Query())))
+
+
+@target('["boot",{"verified":true,"troubled_since":1.5,"shared_failure":false}]', f"{'a' * 64}  /etc/a b\n")
+def small_records(data):
+    with as_file(data) as file:
+        standing = Standings(str(file.parent), "boot", writable=False).of(file.name)
+        installed = setup._read_record(str(file))
+    assert not standing.verified or b"true" in data
+    assert all(digest in text(data) for digest in installed.values())
+
+
+def _counts(step) -> list[int]:
+    raise NotImplementedError
+
+
+@target(
+    '{"argument":0}\n{"step":"a","at":1.5}\n{"value":[1]}\n{"value":[1,2],"returned":true}\n',
+    '{"raised":"OSError: a"}\n{"unstarted":"b"}\n',
+)
+def child_channel(data):
+    """A library in a child can write anything there. How the pipe cuts it up makes no difference."""
+
+    def outcome(*chunks):
+        child = RunningChild(_counts, Job())
+        for chunk in chunks:
+            if child.running:
+                child._take_messages(chunk)
+        found = child.outcome()
+        return plain([found.end, found.value, [name for name, _ in found.steps]])
+
+    assert outcome(data) == outcome(data[: len(data) // 2], data[len(data) // 2 :])
+
+
+@target('{"who": "root", "why": "a", "check": "xid", "subject": null, "seconds": 60}')
+def request_bodies(data):
+    async def read():
+        return data
+
+    with contextlib.suppress(UsageError):
+        action = asyncio.run(routes.body(types.SimpleNamespace(read=read), Action))
+        assert 0 <= action.seconds < float("inf")
