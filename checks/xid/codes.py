@@ -142,6 +142,13 @@ for _number, _remedy in sorted((number, remedy) for numbers, remedy, _ in _XIDS 
 
 FALLEN_OFF_BUS = _declare("FALLEN_OFF_BUS", "The GPU has fallen off the bus, with no Xid.", POWER_CYCLE)
 INIT_FAILED = _declare("INIT_FAILED", "The driver could not initialise the GPU.", POWER_CYCLE)
+INIT_NO_MEMORY = _declare(
+    "INIT_NO_MEMORY",
+    "The driver ran out of memory while it initialised the GPU. It tries again for the next program.",
+    Remedy(
+        "warn", "Find what fills the host's memory. With nvidia-persistenced a GPU is initialised only once."
+    ),
+)
 API_MISMATCH = _declare(
     "API_MISMATCH",
     "A program used NVIDIA libraries of another version than the kernel module.",

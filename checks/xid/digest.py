@@ -12,7 +12,16 @@ from checks import KernelRecord, Status
 from checks.contract.subjects import pci_address
 from checks.readers.kernel_events import Events, Kind, Tally
 from checks.readers.nvml.readings import Identity
-from checks.xid.codes import API_MISMATCH, FALLEN_OFF_BUS, INIT_FAILED, NVLINK5, SXID, XID, default_status
+from checks.xid.codes import (
+    API_MISMATCH,
+    FALLEN_OFF_BUS,
+    INIT_FAILED,
+    INIT_NO_MEMORY,
+    NVLINK5,
+    SXID,
+    XID,
+    default_status,
+)
 
 _MAX_GPUS = 64
 _ADDRESS = r"(?:PCI:)?([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?)"
@@ -27,9 +36,10 @@ _RECOVERY = re.compile(r"action changed from 0x([0-9a-fA-F]+)\b.*? to 0x([0-9a-f
 
 _UNNUMBERED = [
     (FALLEN_OFF_BUS, re.compile(rf"NVRM: GPU (?:at )?{_ADDRESS}(?:: GPU)? has fallen off the bus")),
-    (INIT_FAILED, re.compile(rf"NVRM: (?:GPU {_ADDRESS}: )?(?:RmInitAdapter|rm_init_adapter) failed")),
     (API_MISMATCH, re.compile(r"NVRM: API mismatch: ()")),
 ]
+# The driver logs both names in turn, the first with (stage:status:line).
+_INIT = re.compile(rf"NVRM: (?:GPU {_ADDRESS}: )?(RmInitAdapter|rm_init_adapter) failed(! \(\w+:0x51:)?")
 _ABSENT_HEADING = "NVRM: The NVIDIA GPU "
 _ABSENT = re.compile(rf"{_ABSENT_HEADING}{_ADDRESS} .{{0,80}}fallen off the bus")
 _NEXT_LINE = re.compile(r"\s+(?:NVRM: +)?")
@@ -50,6 +60,7 @@ class DriverDigest:
         self._gpus: dict[str, Identity] = {}
         self._introduced = ""  # the GPU that a serial number would belong to
         self._absent_lines: list[str] = []
+        self._short_of_memory: set[str] = set()  # GPUs whose second line is still to come
         self._quoted = 0
         self._actions: dict[str, int] = {}
 
@@ -58,7 +69,7 @@ class DriverDigest:
         if not record.text.startswith(("NVRM: ", "nvidia-nvswitch")):
             self._quoted += "Xid (" in record.text
             return False
-        kind = self._xid(record) or _sxid(record.text) or _unnumbered(record.text)
+        kind = self._xid(record) or _sxid(record.text) or self._init(record.text) or _unnumbered(record.text)
         if not kind and (absent := self._absent(record.text)):
             kind = Kind(XID.name, FALLEN_OFF_BUS.name, pci_address(absent[1]), FALLEN_OFF_BUS.status)
             record = record._replace(text=absent.string)
@@ -87,6 +98,18 @@ class DriverDigest:
             if change and len(self._actions) < _MAX_GPUS:
                 self._actions[address] = int(change[2], 16)
         return Kind(XID.name, number, address, _status(number, message))
+
+    def _init(self, text: str) -> Kind | None:
+        """Status 0x51 is NV_ERR_NO_MEMORY, which a job that fills the host can cause on every node."""
+        if not (failed := _INIT.match(text)):
+            return None
+        address, first_line = pci_address(failed[1] or ""), failed[2] == "RmInitAdapter"
+        no_memory = bool(failed[3]) if first_line else address in self._short_of_memory
+        self._short_of_memory.discard(address)
+        if first_line and no_memory and len(self._short_of_memory) < _MAX_GPUS:
+            self._short_of_memory.add(address)
+        reason = INIT_NO_MEMORY if no_memory else INIT_FAILED
+        return Kind(XID.name, reason.name, address, reason.status)
 
     def _absent(self, text: str) -> re.Match[str] | None:
         """The driver's probe says this in three lines, which syslog stores as three records."""

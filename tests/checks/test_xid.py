@@ -424,3 +424,23 @@ def test_real_logs_get_their_verdicts(samples):
         assert level == case["expected_level"], case["file"]
         assert (codes or {"-"}) == set(expected_codes.split(",")), case["file"]
         assert (addresses or {"-"}) == set(case["expected_pci"].split(",")), case["file"]
+
+
+def init_failure(status, gpu=GPU):
+    return (
+        f"NVRM: GPU {gpu}: RmInitAdapter failed! (0x62:{status}:1941)",
+        f"NVRM: GPU {gpu}: rm_init_adapter failed, device minor number 0",
+    )
+
+
+def test_a_driver_that_lacked_memory_to_start_a_gpu_only_warns(gpus):
+    for _ in range(3):
+        [finding] = gpus.reboot().log(*init_failure("0x51")).judge().findings
+        assert (finding.status, finding.reason, finding.repair) == ("warn", "INIT_NO_MEMORY", "none")
+
+
+def test_a_lack_of_memory_excuses_no_other_failure_to_start(gpus):
+    (short, short_echo), (_, broken_echo) = init_failure("0x51"), init_failure("0x65", OTHER)
+    gpus.log(short, broken_echo, short_echo, *init_failure("0x65"))
+    failed = {f.subject for f in gpus.judge().findings if (f.status, f.reason) == ("fail", "INIT_FAILED")}
+    assert failed == {GPU, OTHER}
