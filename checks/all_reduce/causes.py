@@ -26,6 +26,9 @@ ALL_CRASH = Cause(
 SHARED_ERROR = Cause(
     True, "Several GPUs seldom break alike: check the driver, the library and its settings first" + _AGAIN
 )
+ALL_HANG = Cause(
+    True, "No GPU stands out: check PCIe ACS, the IOMMU, Fabric Manager and NCCL's settings first" + _AGAIN
+)
 NETWORK = Cause(True, 'Check the NICs and their ports, and see if transport = "nvlink" passes' + _AGAIN)
 
 # The first match wins. An error that matches none counts against the GPU of a rank that alone has it.

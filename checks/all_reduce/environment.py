@@ -1,7 +1,7 @@
 """A rank's environment: the same test whether the agent, a shell or a job's prolog asks for it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from checks.all_reduce.settings import PLACEMENT, SHORTCUTS_OFF, Settings
 
@@ -40,14 +40,16 @@ _ON_THIS_NODE = {
 
 
 def rank_environment(
-    inherited: Mapping[str, str], settings: Settings, rank: int, ranks: int
+    inherited: Mapping[str, str], settings: Settings, rank: int, ranks: int, visible: Sequence[str] = ()
 ) -> dict[str, str]:
+    """`visible` holds the UUIDs of the only GPUs that CUDA may see, if there are others."""
     return {
         **{k: v for k, v in inherited.items() if not (k.startswith(_TUNING) or PLACEMENT.fullmatch(k))},
         **_DEFAULTS,
         **_TRANSPORTS[settings.transport],
         **{name: str(value) for name, value in settings.env.items()},
         **_ON_THIS_NODE,
+        **({"CUDA_VISIBLE_DEVICES": ",".join(visible)} if visible else {}),
         **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks)),
     }

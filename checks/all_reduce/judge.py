@@ -14,6 +14,7 @@ from checks.all_reduce.causes import Cause, cause_of
 from checks.all_reduce.observation import STAGES, Attempt, Observation, Rank
 from checks.all_reduce.reasons import BY_STAGE, DEVICE, HARNESS, IMPORT, SLOW, TRANSPORT
 from checks.all_reduce.settings import Settings
+from checks.readers.nvml.judging import ALL_IGNORED
 
 BANDWIDTH = Metric("all_reduce_bus_bandwidth_bytes_per_second", "Bus bandwidth of the last all_reduce.")
 PUBLISHED = Metric(
@@ -55,12 +56,15 @@ def _not_run(case: Case[Settings, Observation, None]) -> Finding | Skip:
     if seen.driver_error:
         return IMPORT("", f"the NVIDIA driver cannot be used, so {_UNKNOWN}: NVML says {seen.driver_error}")
     if case.settings.ranks:
+        aside = f", and {len(seen.ignored)} under ignore" if seen.ignored else ""
         return DEVICE(
             "",
-            f"ranks is {case.settings.ranks}, but this node has {len(seen.gpus)} NVIDIA GPUs",
+            f"ranks is {case.settings.ranks}, but this node has {len(seen.gpus)} NVIDIA GPUs{aside}",
             action="Correct ranks, or find the missing GPUs with lspci.",
             repair="none",
         )
+    if seen.ignored:
+        return Skip(ALL_IGNORED)
     if not case.named:
         return Skip("no NVIDIA GPU on the PCI bus")
     return IMPORT(
@@ -121,6 +125,8 @@ def _other_suspect(fault: Fault, everyone: bool, settings: Settings) -> Cause | 
         return causes.NO_GPU_USED
     if settings.transport == "ib_loopback" and fault.stage in ("process_group", "collective"):
         return causes.NETWORK
+    if several and everyone and fault.hung and hang_of(first) != "driver":
+        return causes.ALL_HANG
     return causes.SHARED_ERROR if several and fault.ended else None
 
 
@@ -161,6 +167,9 @@ def _performance(settings: Settings, seen: Observation) -> Judgement:
     unit = ("CPU rank" if settings.torch_backend == "gloo" else "GPU") + ("s" if count > 1 or of else "")
     library = attempt.ranks[0].report.library
     yield Summary(f"verified {size} MiB on {count}{of} {unit} ({library}); start-up took {startup:.1f} s")
+
+    if seen.ignored:
+        yield Summary(f"ignored: {', '.join(seen.ignored)}")
 
     measured = bus_gbps(attempt, size)
     if measured is None:

@@ -113,3 +113,5 @@ class Observation(Struct):
     mig: list[str] = []
     driver_error: str = ""
     attempts: list[Attempt] = []  # a second one follows a first that was too slow
+    ignored: list[str] = []  # GPUs that are in no other field
+    uuids: dict[str, str] = {}  # by address

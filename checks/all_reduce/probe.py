@@ -55,19 +55,21 @@ async def probe(ctx: Context, settings: Settings) -> Observation:
 
 async def _observe(ctx: Context, settings: Settings) -> Observation:
     async with ctx.lease("gpus"):
-        seen = await _idle_gpus(ctx) if settings.on_nvidia else Observation()
+        seen = await _idle_gpus(ctx, settings) if settings.on_nvidia else Observation()
         if not settings.on_nvidia:
             gpus = [""] * (settings.ranks or _GLOO_RANKS)
         elif seen.mig or seen.driver_error or len(seen.gpus) < (settings.ranks or 1):
             return seen
         else:
             gpus = list(seen.gpus)[: settings.ranks]
-        first = await _attempt(ctx, settings, gpus, "")
+        # PyTorch takes a GPU by its ordinal, and a sick one can keep CUDA from starting at all.
+        visible = [seen.uuids[gpu] for gpu in gpus] if seen.ignored else []
+        first = await _attempt(ctx, settings, gpus, visible, "")
         seen.attempts.append(first)
         if _too_slow(first, settings) and ctx.remaining() > first.seconds:
             if settings.on_nvidia:
-                await _idle_gpus(ctx)  # a process that came meanwhile would explain it
-            seen.attempts.append(await _attempt(ctx, settings, gpus, "retry-"))
+                await _idle_gpus(ctx, settings)  # a process that came meanwhile would explain it
+            seen.attempts.append(await _attempt(ctx, settings, gpus, visible, "retry-"))
         return seen
 
 
@@ -76,13 +78,16 @@ def _too_slow(attempt: Attempt, settings: Settings) -> bool:
     return attempt.verified and measured is not None and measured < (settings.min_busbw_gbps or 0)
 
 
-async def _idle_gpus(ctx: Context) -> Observation:
+async def _idle_gpus(ctx: Context, settings: Settings) -> Observation:
     """Raises unless every GPU is known to be idle."""
     # The shared reading may be seconds old, so it serves only where a sandbox hides the PCI bus.
     readings = await read_gpus(ctx) or await observe_gpus(ctx)
-    gpus = [outcome.result(address) for address, outcome in readings.items()]
+    gpus = [outcome.result(address) for address, outcome in settings.select(readings).items()]
     seen = Observation(
-        {gpu.address: gpu.name or "" for gpu in gpus}, [gpu.address for gpu in gpus if gpu.mig]
+        gpus={gpu.address: gpu.name or "" for gpu in gpus},
+        mig=[gpu.address for gpu in gpus if gpu.mig],
+        ignored=[address for address in readings if settings.ignores(address)],
+        uuids={gpu.address: gpu.uuid for gpu in gpus if gpu.uuid},
     )
     for gpu in [] if seen.mig else gpus:
         if failure := gpu.failures.get("init"):
@@ -94,15 +99,19 @@ async def _idle_gpus(ctx: Context) -> Observation:
             failure = gpu.failures.get("handle") or gpu.failures.get("processes")
             why = failure.text if failure else "it lists no processes"
             raise ProbeError(NO_RESULT(gpu.address, f"NVML cannot tell if GPU {gpu.address} is idle: {why}"))
+        if seen.ignored and not gpu.uuid:
+            raise ProbeError(NO_RESULT(gpu.address, f"NVML gives no UUID by which to pick GPU {gpu.address}"))
     return seen
 
 
-async def _attempt(ctx: Context, settings: Settings, gpus: list[str], log_prefix: str) -> Attempt:
+async def _attempt(
+    ctx: Context, settings: Settings, gpus: list[str], visible: list[str], log_prefix: str
+) -> Attempt:
     oom_kills = _oom_kills(ctx.paths.procfs)
     with _rendezvous() as folder:
         command = _command(settings, gpus, folder, ctx.remaining())
         children = [
-            await ctx.launch(command, env=rank_environment(os.environ, settings, rank, len(gpus)))
+            await ctx.launch(command, env=rank_environment(os.environ, settings, rank, len(gpus), visible))
             for rank in range(len(gpus))
         ]
         attempt = await _watch(ctx, settings, gpus, children)

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
-from checks import AbsolutePath, BaseSettings, Seconds
+from checks import AbsolutePath, Seconds
+from checks.readers.nvml.judging import GpuChoice
 
 # What decides which rank a process is, which GPU it gets and where it meets the others.
 PLACEMENT = re.compile(
@@ -20,7 +21,7 @@ def bypasses_nics(name: str, value: str) -> bool:
     return SHORTCUTS_OFF.get(name, value) != value or (name, value.lower()) == ("NCCL_NET", "socket")
 
 
-class Settings(BaseSettings, frozen=True):
+class Settings(GpuChoice, frozen=True):
     backend: Literal["nccl", "torch"] = "nccl"
     nccl_library: AbsolutePath | None = None
     python: Annotated[str, Meta(pattern=r"^[^\x00]+$")] = "python3"

@@ -118,9 +118,11 @@ CUresult cuInit(unsigned flags) {
     ENTER();
     if (flags) return CUDA_ERROR_INVALID_VALUE;
     FILE *file = open_file("devices", "r");
-    for (devices = 0; fscanf(file, "%31s", addresses[devices]) == 1;) devices++;
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    char uuid[64];
+    for (devices = 0; fscanf(file, "%31s %63s", addresses[devices], uuid) == 2;)
+        devices += !visible || strstr(visible, uuid);
     fclose(file);
-    if (getenv("CUDA_VISIBLE_DEVICES")) devices = 0;
     return devices ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
 }
 

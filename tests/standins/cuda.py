@@ -47,7 +47,8 @@ class Cuda:
 
     def show(self, addresses):
         """Set the GPUs that CUDA sees."""
-        self._node.write(self.folder / "devices", "\n".join(addresses).upper())
+        lines = (f"{each.upper()} {self.gpus.uuid(self.gpus.addresses.index(each))}\n" for each in addresses)
+        self._node.write(self.folder / "devices", "".join(lines))
 
     def fail(self, rank, point, code, text="", *, call=0):
         """Return `code`. NCCL logs `text` as a warning, CUDA on standard error."""

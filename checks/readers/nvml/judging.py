@@ -3,27 +3,33 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from checks import MISCONFIGURED, NO_RESULT, BaseSettings, Finding, Metric, Reason, Sample, Seconds
 from checks.contract.subjects import pci_address
-from checks.readers.nvml.readings import Gpu, Gpus, Return
+from checks.readers.nvml.readings import INIT_STEP, Gpu, Gpus, Return
 
 NO_GPU = "the PCI bus shows no NVIDIA GPU"
 ALL_IGNORED = "every GPU is listed under ignore"
+_SLOW_START = (
+    "Enable nvidia-persistenced, or every run starts the GPUs anew. If it is on, read the kernel log."
+)
 
 Address = Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]$")]
 
 
-class GpuSettings(BaseSettings, frozen=True):
+class GpuChoice(BaseSettings, frozen=True):
     ignore: tuple[Address, ...] = ()
-    repeat_window_seconds: Seconds = 30 * 86400
 
     def ignores(self, address: str) -> bool:
         return address in map(pci_address, self.ignore)
 
     def select(self, gpus: Gpus) -> Gpus:
         return {address: outcome for address, outcome in gpus.items() if not self.ignores(address)}
+
+
+class GpuSettings(GpuChoice, frozen=True):
+    repeat_window_seconds: Seconds = 30 * 86400
 
 
 def readable(gpus: Gpus) -> list[Gpu]:
@@ -40,7 +46,9 @@ def blind_spots(gpus: Gpus, *, vital: Sequence[str], minor: Sequence[str] = ()) 
     start_failures = set()
     for address, outcome in gpus.items():
         gpu = outcome.value
-        if outcome.end != "done" or gpu is None:
+        if outcome.end == "timeout" and outcome.step == INIT_STEP:
+            yield structs.replace(outcome.failure(address), action=_SLOW_START)
+        elif outcome.end != "done" or gpu is None:
             yield outcome.failure(address)
         elif failure := gpu.failures.get("init"):
             start_failures.add(failure)

@@ -6,6 +6,8 @@ from msgspec import Struct, field
 
 from checks import Outcome
 
+INIT_STEP = "nvmlInit"
+
 
 class Return(IntEnum):
     """The values of `nvmlReturn_t` that change a verdict."""

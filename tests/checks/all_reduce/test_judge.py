@@ -218,10 +218,17 @@ def test_a_nics_error_is_not_laid_on_the_ranks_that_spin_as_they_wait():
     assert "mlx5_2" in finding.detail
 
 
-def test_no_gpu_is_singled_out_when_all_hang_alike():
-    finding = one_of_four(hung(TIMED), hung(TIMED))
-    assert (finding.reason, finding.subject) == ("COLLECTIVE", "")
+@pytest.mark.parametrize("each", [hung(TIMED), hung(WAITING, "R", 1)], ids=["waiting", "spinning"])
+def test_no_gpu_is_singled_out_or_reset_when_all_hang_alike(each):
+    finding = one_of_four(each, each)
+    assert (finding.status, finding.reason, finding.subject) == ("fail", "COLLECTIVE", "")
     assert finding.detail.startswith("all 4 ranks hung")
+    assert finding.repair == "none"
+    assert "ACS" in finding.action
+
+
+def test_a_rank_that_hangs_alone_is_reset():
+    assert one_of_four(hung(STARTING), hung(WAITING)).repair == "reset"
 
 
 def test_no_gpu_is_singled_out_when_all_have_the_same_wrong_sum():

@@ -112,6 +112,22 @@ def test_no_rank_starts_beside_a_process_on_a_gpu(node, cuda):
     assert not cuda.environments()
 
 
+def test_a_gpu_that_the_gpu_check_ignores_is_neither_tested_nor_waited_for(node, cuda):
+    display, other, _ = cuda.gpus.addresses
+    cuda.gpus.set(0, pids=[4242], mig=1)
+    result = run(node, f"[checks.gpu]\nignore = ['{display}']\n[checks.nvlink]\nignore = ['{other}']")
+    assert result["status"] == "pass", result
+    assert "on 2 GPUs" in result["summary"]
+    assert f"ignored: {display}" in result["summary"]
+    visible = [each["CUDA_VISIBLE_DEVICES"] for each in cuda.environments().values()]
+    assert visible == [f"{cuda.gpus.uuid(1)},{cuda.gpus.uuid(2)}"] * 2
+
+
+def test_it_skips_when_its_own_list_ignores_every_gpu(node, cuda):
+    assert run(node, f"ignore = {cuda.gpus.addresses}")["status"] == "skip"
+    assert not cuda.environments()
+
+
 def test_mig_skips(node, cuda):
     cuda.gpus.set(1, mig=1)
     assert run(node)["status"] == "skip"
