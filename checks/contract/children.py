@@ -61,6 +61,13 @@ class Outcome(Struct, Generic[T]):
         return self.steps[-1][0] if self.steps else ""
 
     @property
+    def step_seconds(self) -> float:
+        """How long the last step took, or has lasted."""
+        if self.end == "stuck":
+            return self.seconds
+        return self.steps[-1][1] if self.steps else 0.0
+
+    @property
     def hung(self) -> bool:
         return self.end in ("timeout", "stuck")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct, field
 
-from checks import Case, Finding, Judgement, Remember, Skip, Summary
+from checks import Case, Finding, Judgement, Outcome, Remember, Skip, Summary
 from checks.gpu import condition, reasons
 from checks.gpu.probe import Observation, Settings
 from checks.readers.nvml import Gpu, Gpus, Return
@@ -18,7 +18,7 @@ from checks.readers.nvml.judging import (
     readable,
 )
 from checks.readers.nvml.offenders import Record, escalate, track_offenders
-from checks.readers.nvml.readings import Identity
+from checks.readers.nvml.readings import INIT_STEP, Identity
 from checks.readers.timers import Timers
 
 
@@ -142,14 +142,23 @@ def _lost(outcomes: Gpus, known: dict[str, Identity]) -> Iterator[Finding]:
 
 
 def _hung(case: GpuCase, outcomes: Gpus) -> Iterator[Finding]:
-    # A child that ran out of time before its first step never reached NVML.
-    hanging = {a: o.seconds for a, o in outcomes.items() if o.end == "stuck" or (o.hung and o.steps)}
+    hanging = {address: outcome.seconds for address, outcome in outcomes.items() if _unanswered(outcome)}
     for address, seconds in case.memory.hangs.advance(case, hanging).items():
         if seconds >= case.settings.hung_seconds:
             outcome = outcomes[address]
             where = "".join(f", {part}" for part in (outcome.step, outcome.diagnosis) if part)
             what = f"has given no answer for {seconds:.0f} s{where}"
             yield reasons.HUNG(address, case.memory.known[address].describe(what))
+
+
+def _unanswered(outcome: Outcome[Gpu]) -> bool:
+    """Whether NVML stopped answering, rather than answered too slowly for the time that it had."""
+    if outcome.end != "timeout":
+        return outcome.end == "stuck"
+    # Without persistence mode, starting the GPUs and closing them after the last query can each take a
+    # healthy node longer than the timeout. There, only a process that will not die shows a hang.
+    querying = outcome.step not in ("", INIT_STEP) and not (outcome.value and outcome.value.links is not None)
+    return querying and outcome.step_seconds >= outcome.seconds / 2
 
 
 def _leftovers(case: GpuCase, gpus: list[Gpu]) -> Iterator[Finding]:

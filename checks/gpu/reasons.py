@@ -36,8 +36,8 @@ RECOVERY_ACTION = CODE.reason(
 )
 HUNG = CODE.reason(
     "HUNG",
-    "NVML has given no answer about a GPU for hung_seconds.",
-    action="Save the kernel log and reboot. If it only starts slowly, enable nvidia-persistenced.",
+    "For hung_seconds, a query about a GPU has gone unanswered at every look. Slow answers do not count.",
+    action="Save the kernel log and reboot.",
     repair="reset",
 )
 SLOWDOWN = CODE.reason(

@@ -155,7 +155,7 @@ def _units(settings: Settings, seen: Observation) -> Iterator[Finding]:
 def _users(settings: Settings, seen: Observation) -> Iterator[Finding]:
     if not (outcome := seen.unknown_users):
         return
-    waited = outcome.steps[-1][1] if outcome.steps and outcome.end == "timeout" else outcome.seconds
+    waited = outcome.step_seconds
     starved = outcome.diagnosis and outcome.diagnosis.state == "R"
     if outcome.end == "done":
         for user in outcome.value or ():

@@ -122,6 +122,28 @@ def test_a_probe_stuck_since_before_a_restart_counts_at_once():
     assert found(Bench(CHECK).judge(seen({3: hung(75, "stuck")}))) == [("fail", "HUNG", at(3))]
 
 
+@pytest.mark.parametrize(
+    "slow",
+    [
+        Outcome("timeout", steps=[("nvmlInit", 11)], seconds=11),
+        Outcome("timeout", steps=[("nvmlInit", 4), ("NVML identity", 4), ("NVML state", 3)], seconds=11),
+        Outcome("timeout", gpu(3).value, [("nvmlInit", 4), ("NVML links", 7)], seconds=11),
+    ],
+    ids=["to start", "to answer", "to close"],
+)
+def test_nvml_that_is_only_slow_never_blames_a_gpu(slow):
+    bench = Bench(CHECK)
+    for _ in range(5):
+        [finding] = bench.judge(seen({3: slow})).findings
+        assert (finding.status, finding.reason, finding.repair) == ("error", "TIMEOUT", "none")
+    assert ("nvidia-persistenced" in finding.action) == (slow.step == "nvmlInit")
+
+
+def test_a_start_of_nvml_that_survives_sigkill_is_a_hang():
+    stuck = Outcome("stuck", steps=[("nvmlInit", 75)], seconds=75)
+    assert found(Bench(CHECK).judge(seen({3: stuck}))) == [("fail", "HUNG", at(3))]
+
+
 def test_a_child_that_never_reached_nvml_blames_no_gpu():
     bench = Bench(CHECK)
     assert {bench.judge(seen({3: Outcome("timeout", seconds=10)})).status for _ in range(5)} == {"error"}

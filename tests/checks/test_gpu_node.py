@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from tests.node import eventually
+from tests.node import eventually, markers
 from tests.standins import nvml
 from tests.standins.imex import address, install_imex, listing
 from tests.standins.nvml import DRIVER, install_gpus
@@ -190,6 +190,12 @@ def test_a_lasting_hang_fails_gpu_alone_and_hides_no_other_gpu(node):
     assert "NVML memory" in results["gpu"]["findings"][0]["detail"]
     assert found(results["hbm"]) == {("error", "TIMEOUT", stuck), ("fail", "PENDING", pending)}
     assert found(results["nvlink"]) == {("error", "TIMEOUT", stuck)}
+
+
+def test_a_gpu_that_answers_too_slowly_is_an_error_and_no_hang(node):
+    install_gpus(node, count=1).set(0, delay_ms=600)
+    node.configure("[checks.gpu]\nhung_seconds = 1\ntimeout_seconds = 3")
+    assert markers(node.check("gpu")) == ["CHECK_ERROR[TIMEOUT]"]
 
 
 def test_readings_are_exported_and_lasting_strain_closes_the_gate(node):

@@ -69,6 +69,7 @@ static nvmlReturn_t enter(nvmlDevice_t gpu, const char *function) {
         usleep(50000);
         load();
     }
+    if (text(gpu, "delay_ms")) usleep(1000 * number(gpu, "delay_ms"));
     if (names(gpu, "segfault", function)) {
         setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
         raise(SIGSEGV);

@@ -130,7 +130,7 @@ def unanswered(outcome: Outcome[Any], timeout: float) -> str:
     """What the drive left unanswered, or "" if the child may merely have lacked time or CPU."""
     if not (outcome.hung and outcome.step in _COMMANDS):
         return ""
-    waited = outcome.seconds if outcome.end == "stuck" else outcome.steps[-1][1]
+    waited = outcome.step_seconds
     if waited < timeout / 2 or (outcome.diagnosis and outcome.diagnosis.state not in "DS"):
         return ""
     process = f" ({outcome.diagnosis})" if outcome.diagnosis else ""

@@ -11,11 +11,10 @@ from msgspec import Struct
 
 from checks import Step
 from checks.readers.nvml.fabric import read_fabric
-from checks.readers.nvml.readings import Failure, Gpu, Return
+from checks.readers.nvml.readings import INIT_STEP, Failure, Gpu, Return
 from checks.readers.nvml.session import Device, initialise
 
 PRELOAD = ("pynvml",)
-INIT_STEP = "nvmlInit"
 
 # From nvml.h. Older bindings lack some of the names.
 _MEMORY_TEMPERATURE, _PCIE_REPLAYS, _LINK_STATE, _RECOVERY_ACTION = 82, 94, 165, 230
@@ -55,18 +54,16 @@ def list_gpus(step: Step, _: None) -> list[str]:
 
 
 def read_gpu(step: Step, target: Target) -> Gpu:
-    """A step wakes the agent, so each stands for a group of calls."""
     failure = _initialise(step)
     gpu = Gpu(target.address, time.monotonic())
     if failure:
         gpu.failures["init"] = failure
         return gpu
-    step("NVML identity")
-    device = Device(target.address, gpu.failures)
+    device = Device(target.address, gpu.failures, step)
     if gpu.opened:
         _read_identity(device, gpu)
-        for name, read in (("state", _read_state), ("memory", _read_hbm), ("links", _read_links)):
-            step(f"NVML {name}", gpu)
+        for group, read in (("state", _read_state), ("memory", _read_hbm), ("links", _read_links)):
+            device.begin(group, gpu)
             read(device, gpu)
     elif gpu.failures["handle"].code != Return.GPU_IS_LOST and _confined(target):
         gpu.failures["handle"] = Failure(Return.NO_PERMISSION.value, "this process may not open every GPU")

@@ -2,9 +2,11 @@
 
 import ctypes
 import functools
+import time
 from collections.abc import Sequence
 from typing import Any
 
+from checks import Step
 from checks.readers.nvml.readings import Failure, Return
 
 _UNSUPPORTED = {
@@ -14,6 +16,7 @@ _UNSUPPORTED = {
     Return.ARGUMENT_VERSION_MISMATCH,
     Return.DEPRECATED,
 }
+_QUIET_SECONDS = 0.5
 _MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by nvmlValueType_t
 
 
@@ -43,15 +46,27 @@ def _library() -> ctypes.CDLL:
 class Device:
     """One GPU. A query that is not answered gives None, and is noted in `failures` unless unsupported."""
 
-    def __init__(self, address: str, failures: dict[str, Failure]) -> None:
+    def __init__(self, address: str, failures: dict[str, Failure], step: Step) -> None:
         import pynvml
 
         self._nvml = pynvml
+        self._step = step
         self.failures = failures
+        self.begin("identity")
         try:
             self._handle = pynvml.nvmlDeviceGetHandleByPciBusId(address)
         except pynvml.NVMLError as error:
             failures["handle"] = _failure(error.value)
+
+    def begin(self, group: str, so_far: object = None) -> None:
+        """A step wakes the agent, so each stands for a group of calls."""
+        self._group, self._announced = group, time.monotonic()
+        self._step(f"NVML {group}", so_far)
+
+    def _show_progress(self) -> None:
+        """Name a slow group again, so that only a call that never returns makes a long step."""
+        if time.monotonic() - self._announced > _QUIET_SECONDS:
+            self.begin(self._group)
 
     def ask(self, query: str, function: str, *arguments: object) -> Any:
         """Call `nvmlDeviceGet<function>`. `query` is its name for an operator."""
@@ -60,6 +75,7 @@ class Device:
     def call(self, query: str, function: str, *arguments: object) -> Any:
         if not hasattr(self._nvml, function):  # older bindings
             return None
+        self._show_progress()
         try:
             return getattr(self._nvml, function)(*arguments)
         except self._nvml.NVMLError as error:
@@ -70,6 +86,7 @@ class Device:
 
     def fill(self, query: str, function: str, answer: ctypes.Structure) -> bool:
         """Like `ask`, past the bindings, for a struct that we declare ourselves."""
+        self._show_progress()
         symbol = getattr(_library(), f"nvmlDeviceGet{function}", None)
         code = symbol(self._handle, ctypes.byref(answer)) if symbol else Return.FUNCTION_NOT_FOUND
         if code:
