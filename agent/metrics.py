@@ -1,21 +1,17 @@
-"""The /metrics page, from memory. A family is rendered again only when its samples have changed."""
+"""What the /metrics page holds, from memory."""
 
 import platform
 from collections.abc import Iterable, Iterator
 
-import prometheus_client
-from prometheus_client.openmetrics import exposition as openmetrics
-
 from agent import __version__, reports
+from agent.exposition import EOF, Section
 from agent.gates import Gates
 from agent.monitor import Slot
-from agent.text import printable
 from checks import Finding, Metric, Sample
 from checks.contract.findings import STATUSES
 
 TEXT = "text/plain; version=0.0.4; charset=utf-8"
 OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
-_EOF = b"# EOF\n"
 
 STATUS = Metric("check_status", "1 for the status of the check's latest result, 0 for the others.")
 FINDING = Metric("finding", "1 for each current finding.")
@@ -32,53 +28,30 @@ _OWN = {value.name for value in list(globals().values()) if isinstance(value, Me
 _WAIVERS = ("observe_only", "silenced", "grace", "fleet_guard")
 
 
-class _Family:
-    def __init__(self, samples: list[Sample]) -> None:
-        self.samples = samples
-        self._rendered: dict[bool, bytes] = {}
-
-    def collect(self) -> Iterator[prometheus_client.Metric]:
-        metric = self.samples[0].metric
-        name = f"healthctl_{metric.name}"
-        family = prometheus_client.Metric(name.removesuffix("_total"), metric.help, metric.kind)
-        # One series twice would make Prometheus refuse the whole page.
-        series = {}
-        for sample in self.samples:
-            labels = {k: printable(str(v))[:200] for k, v in sample.labels.items() if _is_label(k)}
-            series[frozenset(labels.items())] = labels, sample.value
-        for labels, value in series.values():
-            family.add_sample(name, labels, value)
-        yield family
-
-    def render(self, open_metrics: bool) -> bytes:
-        if open_metrics not in self._rendered:
-            generate = openmetrics.generate_latest if open_metrics else prometheus_client.generate_latest
-            self._rendered[open_metrics] = generate(self).removesuffix(_EOF)
-        return self._rendered[open_metrics]
-
-
 class Metrics:
-    def __init__(self, gates: Gates) -> None:
+    """The page in one of the two formats."""
+
+    def __init__(self, gates: Gates, *, open_metrics: bool) -> None:
         self._gates, self._monitor = gates, gates.monitor
-        self._revision = -1
-        self._own_findings: list[Finding] = []
-        self._of_results: dict[str, _Family] = {}
-        self._of_moment: dict[str, _Family] = {}
+        self._ending = EOF if open_metrics else b""
+        self._shown: tuple[int, list[Finding]] | None = None
+        self._of_moment, self._of_results, self._of_checks = (Section(open_metrics) for _ in range(3))
 
-    def page(self, open_metrics: bool) -> bytes:
-        own_findings = reports.agent_findings(self._monitor)
-        if (self._revision, self._own_findings) != (self._monitor.revision, own_findings):
-            self._revision, self._own_findings = self._monitor.revision, own_findings
-            self._of_results = _regroup(self._results(), self._of_results)
-        self._of_moment = _regroup(self._moment(), self._of_moment)
-        families = [*self._of_moment.values(), *self._of_results.values()]
-        return b"".join([family.render(open_metrics) for family in families]) + _EOF * open_metrics
+    def page(self) -> bytes:
+        monitor = self._monitor
+        own_findings = reports.agent_findings(monitor)
+        if self._shown != (monitor.revision, own_findings):
+            self._shown = monitor.revision, own_findings
+            self._of_results.update({"": list(self._results(own_findings))})
+            self._of_checks.update({name: _its_own(slot) for name, slot in monitor.slots.items()})
+        self._of_moment.update({"": list(self._moment())})
+        return b"".join([self._of_moment.text, self._of_results.text, self._of_checks.text, self._ending])
 
-    def _results(self) -> Iterator[Sample]:
+    def _results(self, own_findings: list[Finding]) -> Iterator[Sample]:
         yield BUILD(1, version=__version__, python=platform.python_version())
         for slot in self._monitor.slots.values():
             yield from _of_check(slot)
-        yield from _of_findings("agent", self._own_findings)
+        yield from _of_findings("agent", own_findings)
 
     def _moment(self) -> Iterator[Sample]:
         """What can change with no new result."""
@@ -117,9 +90,10 @@ def _of_check(slot: Slot) -> Iterator[Sample]:
         yield from _of_findings(name, result.findings)
         yield DURATION(result.duration_seconds, check=name)
         yield LAST_RUN(round(record.at.wall, 3), check=name)
-        for sample in record.samples:
-            if sample.metric.name not in _OWN:
-                yield Sample(sample.metric, sample.value, {**sample.labels, "check": name})
+
+
+def _its_own(slot: Slot) -> list[Sample]:
+    return [s for s in slot.record.samples if s.metric.name not in _OWN] if slot.record else []
 
 
 def _of_findings(check: str, findings: Iterable[Finding]) -> Iterator[Sample]:
@@ -127,17 +101,3 @@ def _of_findings(check: str, findings: Iterable[Finding]) -> Iterator[Sample]:
         yield FINDING(
             1, check=check, code=f.code, reason=f.reason, subject=f.subject, scope=f.scope, status=f.status
         )
-
-
-def _regroup(samples: Iterable[Sample], before: dict[str, _Family]) -> dict[str, _Family]:
-    grouped: dict[str, list[Sample]] = {}
-    for sample in samples:
-        grouped.setdefault(sample.metric.name, []).append(sample)
-    return {
-        name: old if (old := before.get(name)) and old.samples == group else _Family(group)
-        for name, group in grouped.items()
-    }
-
-
-def _is_label(name: str) -> bool:
-    return name.isascii() and name.isidentifier() and not name.startswith("__")

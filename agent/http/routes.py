@@ -7,7 +7,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import msgspec
-from aiohttp import web
+from aiohttp.web_exceptions import HTTPException
+from aiohttp.web_request import BaseRequest
+from aiohttp.web_response import Response, StreamResponse
 from msgspec import Struct
 
 from agent import metrics, reports
@@ -24,7 +26,7 @@ from agent.text import printable
 from checks.contract.judging import encode
 
 T = TypeVar("T")
-Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+Handler = Callable[[BaseRequest], Awaitable[StreamResponse]]
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +47,10 @@ class Routes:
     def __init__(self, gates: Gates, operators: Operators, scheduler: Scheduler, tasks: Tasks) -> None:
         self._gates, self._monitor = gates, gates.monitor
         self._operators, self._scheduler, self._tasks = operators, scheduler, tasks
-        self._metrics = metrics.Metrics(gates)
+        self._metrics = {
+            metrics.TEXT: metrics.Metrics(gates, open_metrics=False),
+            metrics.OPENMETRICS: metrics.Metrics(gates, open_metrics=True),
+        }
         self._page = page.Page(gates, tasks)
         self.reading: dict[str, Handler] = {
             "/": self._status_page,
@@ -64,7 +69,7 @@ class Routes:
             **{f"/v1/{name}": self._act for name in _ACTIONS},
         }
 
-    async def handle(self, request: web.BaseRequest, *, trusted: bool) -> web.StreamResponse:
+    async def handle(self, request: BaseRequest, *, trusted: bool) -> StreamResponse:
         path = "/gate/" if request.path.startswith("/gate/") else request.path
         posting = trusted and request.method == "POST"
         handler = (self.acting if posting else self.reading).get(path)
@@ -78,7 +83,7 @@ class Routes:
             return await handler(request)
         except UsageError as error:
             return line(str(error), 400)
-        except web.HTTPException as error:
+        except HTTPException as error:
             return line(error.reason, error.status)
         except ConnectionError:
             return line("the client left", 400)
@@ -86,9 +91,7 @@ class Routes:
             log.error("internal error in %s", path, exc_info=error)
             return line(f"internal error: {error!r}", 500)
 
-    async def stream(
-        self, request: web.BaseRequest, work: Awaitable[object], watch: set[str]
-    ) -> web.StreamResponse:
+    async def stream(self, request: BaseRequest, work: Awaitable[object], watch: set[str]) -> StreamResponse:
         """Lines of JSON: progress and heartbeats, by which a client tells slow from frozen, then the end."""
 
         async def finish() -> dict[str, object]:
@@ -104,7 +107,7 @@ class Routes:
                 pending[progress.check, progress.subject] = progress
 
         task = self._tasks.start(finish())  # it carries on if the client leaves
-        response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
+        response = StreamResponse(headers={"Content-Type": "application/x-ndjson"})
         self._monitor.services.onlookers.append(onlooker)
         try:
             await response.prepare(request)
@@ -124,7 +127,7 @@ class Routes:
             self._monitor.services.onlookers.remove(onlooker)
         return response
 
-    async def _gate(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _gate(self, request: BaseRequest) -> StreamResponse:
         name, act = request.path.removeprefix("/gate/"), request.method == "POST"
         if name not in self._monitor.config.gates:
             return line(f"no gate named {name}; there are: {', '.join(self._monitor.config.gates)}", 404)
@@ -140,12 +143,12 @@ class Routes:
     async def _gate_json(self, name: str, job: str | None) -> dict[str, Any]:
         return reports.gate(self._monitor, await self._gates.ask(name, act=True, job=job))
 
-    async def _scrape(self, request: web.BaseRequest) -> web.Response:
+    async def _scrape(self, request: BaseRequest) -> Response:
         wanted = "application/openmetrics-text" in request.headers.get("Accept", "")
         kind = metrics.OPENMETRICS if wanted else metrics.TEXT
-        return web.Response(body=self._metrics.page(wanted), headers={"Content-Type": kind})
+        return Response(body=self._metrics[kind].page(), headers={"Content-Type": kind})
 
-    async def _report(self, request: web.BaseRequest) -> web.Response:
+    async def _report(self, request: BaseRequest) -> Response:
         decisions = {name: self._gates.peek(name) for name in self._monitor.config.gates}
         gates = {
             "gates": {name: "admit" if decision.admits else "deny" for name, decision in decisions.items()},
@@ -153,19 +156,19 @@ class Routes:
         }
         return json(msgspec.structs.asdict(reports.latest(self._monitor)) | gates)
 
-    async def _status_page(self, request: web.BaseRequest) -> web.Response:
-        return web.Response(body=await self._page.body(), headers=page.HEADERS)
+    async def _status_page(self, request: BaseRequest) -> Response:
+        return Response(body=await self._page.body(), headers=page.HEADERS)
 
-    async def _healthz(self, request: web.BaseRequest) -> web.Response:
+    async def _healthz(self, request: BaseRequest) -> Response:
         return line("ok")
 
-    async def _check(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _check(self, request: BaseRequest) -> StreamResponse:
         names = (await body(request, CheckRequest)).names
         specs = await reports.choose(self._monitor, names)
         work = reports.check(self._monitor, specs, named=bool(names), budget=None, job=_job(request))
         return await self.stream(request, work, {spec.name for spec in specs})
 
-    async def _burn_in(self, request: web.BaseRequest) -> web.Response:
+    async def _burn_in(self, request: BaseRequest) -> Response:
         """A burn-in is at work or has ended, so what was seen before it no longer counts."""
         for key, (settings, record) in (await body(request, dict[str, tuple[Any, Record]])).items():
             self._monitor.adopt(key, settings, record, Run(id=record.result.run_id))
@@ -174,44 +177,42 @@ class Routes:
         self._monitor.changed()
         return json({"result": "ok"})
 
-    async def _epilog(self, request: web.BaseRequest) -> web.Response:
+    async def _epilog(self, request: BaseRequest) -> Response:
         if job := _job(request):
             self._monitor.jobs.finish(job)
         self._scheduler.job_ended()
         return line("ok")
 
-    async def _history(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _history(self, request: BaseRequest) -> StreamResponse:
         return await self.stream(request, self._monitor.store.history(await body(request, Query)), set())
 
-    async def _snapshot(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _snapshot(self, request: BaseRequest) -> StreamResponse:
         from agent.snapshots.taking import take
 
         note = (await body(request, SnapshotRequest)).note
         return await self.stream(request, take(self._gates, note), set())
 
-    async def _act(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _act(self, request: BaseRequest) -> StreamResponse:
         act = getattr(self._operators, request.path.rpartition("/")[2])
         return await self.stream(request, act(await body(request, Action)), set())
 
 
-def line(text: str, status: int = 200) -> web.Response:
-    return web.Response(
-        text=printable(text) + "\n", status=status, headers={"X-Content-Type-Options": "nosniff"}
-    )
+def line(text: str, status: int = 200) -> Response:
+    return Response(text=printable(text) + "\n", status=status, headers={"X-Content-Type-Options": "nosniff"})
 
 
-def json(value: object, status: int = 200) -> web.Response:
-    return web.Response(body=encode(value) + b"\n", status=status, content_type="application/json")
+def json(value: object, status: int = 200) -> Response:
+    return Response(body=encode(value) + b"\n", status=status, content_type="application/json")
 
 
-async def body(request: web.BaseRequest, kind: type[T]) -> T:
+async def body(request: BaseRequest, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(await request.read() or b"{}", type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UsageError(f"bad request body: {error}") from None
 
 
-def _job(request: web.BaseRequest) -> str | None:
+def _job(request: BaseRequest) -> str | None:
     job = request.query.get("job")
     if job and not _JOB.fullmatch(job):
         raise UsageError("job must be a Slurm job id")
