@@ -8,6 +8,7 @@ import time
 import zlib
 from collections.abc import Collection
 
+from agent import memory
 from agent.context import Run
 from agent.monitor import Monitor, Slot
 from agent.tasks import Tasks
@@ -66,7 +67,12 @@ class Scheduler:
         ]
         if specs:
             run = Run(monitor.config.agent.budget_seconds, urgent=urgent, background=True)
-            self._tasks.start(monitor.run([spec.name for spec in specs], run))
+            self._tasks.start(self._run([spec.name for spec in specs], run))
+
+    async def _run(self, names: list[str], run: Run) -> None:
+        await self._monitor.run(names, run)
+        if not run.urgent:  # else a gate may be waiting
+            memory.give_back()
 
     def _next(self, name: str, now: float) -> float:
         return next_due(self._monitor.config.checks[name].interval_seconds or math.inf, now, self._phase)

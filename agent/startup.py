@@ -3,12 +3,11 @@
 import asyncio
 import faulthandler
 import gc
-import importlib
 import logging
 import os
 import signal
 
-from agent import logs
+from agent import logs, memory
 from agent.children.launcher import Launcher
 from agent.config.last_good import load_or_last_good
 from agent.http import credentials
@@ -31,7 +30,7 @@ def serve(config_file: str | None) -> None:
     launcher.fork_server()
     if systemd.watchdog_seconds:
         faulthandler.enable()  # the watchdog's SIGABRT then logs where we froze
-    _import_aiohttp()
+    memory.import_aiohttp_server()
     from agent.daemon import Daemon
 
     async def main() -> None:
@@ -39,14 +38,3 @@ def serve(config_file: str | None) -> None:
 
     # Not asyncio.run, whose clean-up waits for tasks that may never end.
     asyncio.new_event_loop().run_until_complete(main())
-
-
-def _import_aiohttp() -> None:
-    """Its client, which the agent never uses, would parse and keep every trusted certificate."""
-    before = os.environ.get("SSL_CERT_FILE")
-    os.environ["SSL_CERT_FILE"] = os.devnull
-    importlib.import_module("aiohttp")
-    if before is None:
-        del os.environ["SSL_CERT_FILE"]
-    else:
-        os.environ["SSL_CERT_FILE"] = before

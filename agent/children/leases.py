@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import fcntl
 import os
+import re
 import struct
 import time
 import zlib
@@ -20,6 +21,7 @@ from checks import Diagnosis
 from checks.readers.processes import inspect
 
 _FLOCK = struct.Struct("hhqqi4x")
+_UNSAFE = re.compile(r"[^A-Za-z0-9]")
 _NOTE_BYTES = 1024
 _POLL_SECONDS = 0.01
 _DYING_SECONDS = 1.0
@@ -142,7 +144,7 @@ class Leases:
             return []
 
     def _path(self, resource: str) -> str:
-        readable = "".join(c if c.isascii() and c.isalnum() else "_" for c in resource[:80])
+        readable = _UNSAFE.sub("_", resource[:80])
         return f"{self.folder}/{readable}-{zlib.crc32(resource.encode(errors='replace')):08x}"
 
 

@@ -11,7 +11,9 @@ import ssl
 import stat
 from typing import Any
 
-from aiohttp import web
+from aiohttp.web_request import BaseRequest
+from aiohttp.web_response import StreamResponse
+from aiohttp.web_server import Server
 
 from agent.config.files import split_address
 from agent.errors import UsageError
@@ -67,7 +69,7 @@ class _Server:
     """Accepts by hand, so that a stop can leave the listener's queue to our successor."""
 
     def __init__(self, **options: Any) -> None:
-        self._http = web.Server(self._answer, access_log=None, logger=_quiet, **options)
+        self._http = Server(self._answer, access_log=None, logger=_quiet, **options)
         self._listener: socket.socket | None = None
         self._arrivals: set[asyncio.Task[Any]] = set()
         self._requests: dict[asyncio.Task[Any] | None, tuple[float, bool]] = {}  # its start; is it a gate's
@@ -119,7 +121,7 @@ class _Server:
         self._arrivals.add(arrival)
         arrival.add_done_callback(self._arrivals.discard)
 
-    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _answer(self, request: BaseRequest) -> StreamResponse:
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
         self._requests[task] = loop.time(), request.path.startswith("/gate/")
         try:
@@ -134,7 +136,7 @@ class _Server:
     def _admit(self, connection: socket.socket) -> "asyncio.Task[Any]":
         raise NotImplementedError
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _handle(self, request: BaseRequest) -> StreamResponse:
         raise NotImplementedError
 
 
@@ -147,7 +149,7 @@ class SocketServer(_Server):
         loop = asyncio.get_running_loop()
         return loop.create_task(loop.connect_accepted_socket(self._http, connection))
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _handle(self, request: BaseRequest) -> StreamResponse:
         return await self._routes.handle(request, trusted=True)
 
 
@@ -176,7 +178,7 @@ class TcpServer(_Server):
         self._rest(0.001)  # a flood of connections leaves the loop time for the socket
         return client.arrival
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _handle(self, request: BaseRequest) -> StreamResponse:
         if self.token and request.path != "/healthz":
             scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
             matches = hmac.compare_digest(offered.strip().encode(errors="replace"), self.token)

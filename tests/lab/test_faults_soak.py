@@ -99,6 +99,8 @@ def test_nothing_grows_while_faults_come_and_go(node):
                 launcher(node).kill()
                 ask("validate")
             if number >= 3 and (number in (3, rounds) or number % (rounds // 10 + 1) == 0):
+                node.request("/v1/epilog", "POST")  # a background run, after which memory is given back
+                assert node.gate() == "ADMIT"
                 prints.append(footprint(node))
                 print(f"after {number * len(troubles) * len(LAP)} runs: {prints[-1]}", flush=True)
 
