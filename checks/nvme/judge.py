@@ -90,7 +90,8 @@ def _forget(case: NvmeCase, records: dict[str, str]) -> None:
         for name in memory.media_errors
         if not (case.cleared(name) or case.cleared(slot_of.get(name, name)))
     ]
-    kept.sort(key=addresses.__contains__)  # the records of drives that are gone are the first to go
+    if len(kept) > _MAX_RECORDS:  # else a new order would have a removal's denial wait for the disk
+        kept.sort(key=addresses.__contains__)  # the records of drives that are gone are the first to go
     memory.media_errors = {name: memory.media_errors[name] for name in kept[-_MAX_RECORDS:]}
     memory.slots = {
         address: serial
