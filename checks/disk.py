@@ -37,18 +37,18 @@ class Settings(BaseSettings, frozen=True):
     min_free_inodes_percent: Percent = 1
 
 
-DISK = Code("DISK_UNHEALTHY")
-MISSING = DISK.reason(
+CODE = Code("DISK_UNHEALTHY")
+MISSING = CODE.reason(
     "MISSING", "A configured path cannot be reached.", action="Mount or repair it, or correct paths."
 )
-NO_SPACE = DISK.reason("NO_SPACE", "Free space is below the minimum.", action="Free space; du -x finds it.")
-LOW_SPACE = DISK.reason(
+NO_SPACE = CODE.reason("NO_SPACE", "Free space is below the minimum.", action="Free space; du -x finds it.")
+LOW_SPACE = CODE.reason(
     "LOW_SPACE", "Free space is below warn_free_percent.", action="Free space soon.", status="warn"
 )
-NO_INODES = DISK.reason(
+NO_INODES = CODE.reason(
     "NO_INODES", "Free inodes are below the minimum.", action="Remove small files; du -x --inodes finds them."
 )
-READ_ONLY = DISK.reason(
+READ_ONLY = CODE.reason(
     "READ_ONLY",
     "The file system is read-only, as the kernel makes it after an error.",
     action="Look for the cause in dmesg, check the file system, then mount it read-write.",
@@ -157,7 +157,7 @@ def judge_usage(settings: Settings, path: str, usage: Usage) -> Judgement:
 CHECK = Check(
     description="Free space, free inodes and read-only remounts of local file systems.",
     settings=Settings,
-    codes=(DISK,),
+    codes=(CODE,),
     probe=probe,
     judge=judge,
     memory=Memory,

@@ -93,8 +93,8 @@ REPAIRS_PENDING = Metric("hbm_repair_pending", "1 if the repair of this kind of 
 RETIRED_PAGES = Metric("hbm_retired_pages", "Pages retired in the GPU's life, by the kind of error.")
 
 
-async def probe(ctx: Context, settings: Settings) -> Gpus:
-    return await observe_gpus(ctx)
+async def probe(context: Context, settings: Settings) -> Gpus:
+    return await observe_gpus(context)
 
 
 def judge(case: Case[Settings, Gpus, Memory]) -> Judgement:

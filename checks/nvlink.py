@@ -98,8 +98,8 @@ _WRONG_CONFIGURATIONS = {
 }
 
 
-async def probe(ctx: Context, settings: Settings) -> Gpus:
-    return await observe_gpus(ctx)
+async def probe(context: Context, settings: Settings) -> Gpus:
+    return await observe_gpus(context)
 
 
 def judge(case: Case[Settings, Gpus, Memory]) -> Judgement:

@@ -106,39 +106,41 @@ def timeout_for(settings: Settings) -> float:
     return 2 * max(1, len(settings.devices)) * (settings.runtime_seconds + _SLACK_SECONDS) + 10
 
 
-async def probe(ctx: Context, settings: Settings) -> Observation:
+async def probe(context: Context, settings: Settings) -> Observation:
     if not settings.devices:
         raise ProbeError(
             MISCONFIGURED("", "set devices to the /dev/disk/by-path names of the drives to read")
         )
-    seen = _find(ctx.paths, settings.devices)
+    seen = _find(context.paths, settings.devices)
     # One at a time: drives that share a PCIe switch would slow each other.
     for done, drive in enumerate(seen.drives):
         address = drive.controller.address
-        async with ctx.lease(f"nvme-selftest:{address}"):  # a self-test would slow it too
+        async with context.lease(f"nvme-selftest:{address}"):  # a self-test would slow it too
             for half, pattern in enumerate((_SEQUENTIAL, _RANDOM)):
-                if ctx.remaining() < settings.runtime_seconds:
+                if context.remaining() < settings.runtime_seconds:
                     return seen
-                ctx.progress(f"{pattern} reads of {address}", (done + half / 2) / len(seen.drives))
-                if not (outcome := await _read(ctx, settings, drive, pattern)):
+                context.progress(f"{pattern} reads of {address}", (done + half / 2) / len(seen.drives))
+                if not (outcome := await _read(context, settings, drive, pattern)):
                     drive.gone = True
                     break
                 drive.runs[pattern] = outcome
                 raw = (outcome.stdout + outcome.stderr).encode()
-                await ctx.keep(f"{address}-{drive.block_device}-{pattern}.txt", raw)
+                await context.keep(f"{address}-{drive.block_device}-{pattern}.txt", raw)
                 if outcome.exit_code != 0:
                     break
     return seen
 
 
-async def _read(ctx: Context, settings: Settings, drive: Drive, pattern: str) -> Outcome[Any] | None:
+async def _read(context: Context, settings: Settings, drive: Drive, pattern: str) -> Outcome[Any] | None:
     """None if the drive goes away, which fio may not notice."""
-    command = _command(settings, pattern, f"{ctx.paths.devfs}/{drive.block_device}")
-    reading = asyncio.ensure_future(ctx.execute(command, timeout=settings.runtime_seconds + _SLACK_SECONDS))
+    command = _command(settings, pattern, f"{context.paths.devfs}/{drive.block_device}")
+    reading = asyncio.ensure_future(
+        context.execute(command, timeout=settings.runtime_seconds + _SLACK_SECONDS)
+    )
     try:
         while True:
             await asyncio.wait([reading], timeout=1)
-            alive = [each for each in list_controllers(ctx.paths.sysfs) if not each.dead]
+            alive = [each for each in list_controllers(context.paths.sysfs) if not each.dead]
             if not any(drive.block_device in each.namespaces for each in alive):
                 return None
             if reading.done():

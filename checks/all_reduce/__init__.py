@@ -8,7 +8,7 @@ from msgspec import structs
 from checks import Active, Check
 from checks.all_reduce.judge import judge
 from checks.all_reduce.probe import probe
-from checks.all_reduce.reasons import ALL_REDUCE_FAILED
+from checks.all_reduce.reasons import CODE
 from checks.all_reduce.settings import Settings
 from checks.gpu.probe import Settings as GpuCheckSettings
 
@@ -30,12 +30,12 @@ def timeout_for(settings: Settings) -> float:
 CHECK = Check(
     description="Runs an all_reduce on the local GPUs, verifies every element and measures its bandwidth.",
     settings=Settings,
-    codes=(ALL_REDUCE_FAILED,),
+    codes=(CODE,),
     probe=probe,
     judge=judge,
     autodetect=True,
     part="gpu",
-    active=Active(_TIMEOUT_SECONDS, needs_idle=True, at_boot_after=("xid", "gpu", "hbm", "nvlink", "imex")),
+    active=Active(_TIMEOUT_SECONDS, at_boot_after=("xid", "gpu", "hbm", "nvlink", "imex")),
     timeout_for=timeout_for,
     complete=complete,
 )

@@ -36,12 +36,12 @@ _WIND_UP_SECONDS = 0.8  # of the budget, for examining and stopping the ranks
 _DYING_SECONDS = 5
 
 
-async def probe(ctx: Context, settings: Settings) -> Observation:
-    channels = f"{ctx.paths.devfs}/nvidia-caps-imex-channels"
+async def probe(context: Context, settings: Settings) -> Observation:
+    channels = f"{context.paths.devfs}/nvidia-caps-imex-channels"
     if settings.transport != "mnnvl" or entries(channels):
-        return await _observe(ctx, settings)
+        return await _observe(context, settings)
     # Slurm makes a channel for each job only. Without one NCCL fails on sound GPUs, so test those alone.
-    seen = await _observe(ctx, structs.replace(settings, transport="nvlink"))
+    seen = await _observe(context, structs.replace(settings, transport="nvlink"))
     if seen.attempts and seen.attempts[-1].verified and not _too_slow(seen.attempts[-1], settings):
         raise ProbeError(
             TRANSPORT(
@@ -53,9 +53,9 @@ async def probe(ctx: Context, settings: Settings) -> Observation:
     return seen
 
 
-async def _observe(ctx: Context, settings: Settings) -> Observation:
-    async with ctx.lease("gpus"):
-        seen = await _idle_gpus(ctx, settings) if settings.on_nvidia else Observation()
+async def _observe(context: Context, settings: Settings) -> Observation:
+    async with context.lease("gpus"):
+        seen = await _idle_gpus(context, settings) if settings.on_nvidia else Observation()
         if not settings.on_nvidia:
             gpus = [""] * (settings.ranks or _GLOO_RANKS)
         elif seen.mig or seen.driver_error or len(seen.gpus) < (settings.ranks or 1):
@@ -64,12 +64,12 @@ async def _observe(ctx: Context, settings: Settings) -> Observation:
             gpus = list(seen.gpus)[: settings.ranks]
         # PyTorch takes a GPU by its ordinal, and a sick one can keep CUDA from starting at all.
         visible = [seen.uuids[gpu] for gpu in gpus] if seen.ignored else []
-        first = await _attempt(ctx, settings, gpus, visible, "")
+        first = await _attempt(context, settings, gpus, visible, "")
         seen.attempts.append(first)
-        if _too_slow(first, settings) and ctx.remaining() > first.seconds:
+        if _too_slow(first, settings) and context.remaining() > first.seconds:
             if settings.on_nvidia:
-                await _idle_gpus(ctx, settings)  # a process that came meanwhile would explain it
-            seen.attempts.append(await _attempt(ctx, settings, gpus, visible, "retry-"))
+                await _idle_gpus(context, settings)  # a process that came meanwhile would explain it
+            seen.attempts.append(await _attempt(context, settings, gpus, visible, "retry-"))
         return seen
 
 
@@ -78,10 +78,10 @@ def _too_slow(attempt: Attempt, settings: Settings) -> bool:
     return attempt.verified and measured is not None and measured < (settings.min_busbw_gbps or 0)
 
 
-async def _idle_gpus(ctx: Context, settings: Settings) -> Observation:
+async def _idle_gpus(context: Context, settings: Settings) -> Observation:
     """Raises unless every GPU is known to be idle."""
     # The shared reading may be seconds old, so it serves only where a sandbox hides the PCI bus.
-    readings = await read_gpus(ctx) or await observe_gpus(ctx)
+    readings = await read_gpus(context) or await observe_gpus(context)
     gpus = [outcome.result(address) for address, outcome in settings.select(readings).items()]
     seen = Observation(
         gpus={gpu.address: gpu.name or "" for gpu in gpus},
@@ -105,23 +105,25 @@ async def _idle_gpus(ctx: Context, settings: Settings) -> Observation:
 
 
 async def _attempt(
-    ctx: Context, settings: Settings, gpus: list[str], visible: list[str], log_prefix: str
+    context: Context, settings: Settings, gpus: list[str], visible: list[str], log_prefix: str
 ) -> Attempt:
-    oom_kills = _oom_kills(ctx.paths.procfs)
+    oom_kills = _oom_kills(context.paths.procfs)
     with _rendezvous() as folder:
-        command = _command(settings, gpus, folder, ctx.remaining())
+        command = _command(settings, gpus, folder, context.remaining())
         children = [
-            await ctx.launch(command, env=rank_environment(os.environ, settings, rank, len(gpus), visible))
+            await context.launch(
+                command, env=rank_environment(os.environ, settings, rank, len(gpus), visible)
+            )
             for rank in range(len(gpus))
         ]
-        attempt = await _watch(ctx, settings, gpus, children)
+        attempt = await _watch(context, settings, gpus, children)
         # Ending one rank changes what the others do, so all are examined first.
         attempt.ranks = _ranks(gpus, await asyncio.gather(*map(examine, children)))
         await asyncio.gather(*(child.stop() for child in children))
-    await _await_deaths(ctx, attempt.ranks)
-    attempt.oom_killed = _oom_kills(ctx.paths.procfs) != oom_kills
+    await _await_deaths(context, attempt.ranks)
+    attempt.oom_killed = _oom_kills(context.paths.procfs) != oom_kills
     for rank in attempt.ranks:
-        rank.log = await ctx.keep(f"{log_prefix}rank-{rank.number}.log", _log(rank))
+        rank.log = await context.keep(f"{log_prefix}rank-{rank.number}.log", _log(rank))
     return attempt
 
 
@@ -158,7 +160,7 @@ def _command(settings: Settings, gpus: list[str], folder: str, seconds: float) -
 
 
 async def _watch(
-    ctx: Context, settings: Settings, gpus: list[str], children: Sequence[Child[Any]]
+    context: Context, settings: Settings, gpus: list[str], children: Sequence[Child[Any]]
 ) -> Attempt:
     """Until all ranks have ended, none has moved for too long, or the budget is spent."""
     start = moved = time.monotonic()
@@ -170,9 +172,9 @@ async def _watch(
         state = [(rank.position, rank.broke, rank.finished) for rank in ranks]
         if state != last_state:
             last_state, moved = state, now
-            _show(ctx, ranks)
+            _show(context, ranks)
         over = not running or now - moved >= _patience(settings, ranks, running)
-        if over or ctx.remaining() <= _WIND_UP_SECONDS:
+        if over or context.remaining() <= _WIND_UP_SECONDS:
             return Attempt(ranks, now - start, now - moved, cut_short=not over)
         await children[running[0].number].wait(_POLL_SECONDS)
 
@@ -186,13 +188,13 @@ def _patience(settings: Settings, ranks: list[Rank], running: list[Rank]) -> flo
     return settings.startup_timeout_seconds if last.in_slow_step else settings.stall_timeout_seconds
 
 
-async def _await_deaths(ctx: Context, ranks: list[Rank]) -> None:
+async def _await_deaths(context: Context, ranks: list[Rank]) -> None:
     """A killed rank keeps its GPU until the driver has cleaned up after it."""
     start = time.monotonic()
     living = [(rank, seen.pid) for rank in ranks if (seen := rank.outcome.diagnosis)]
     while living := [(rank, pid) for rank, pid in living if inspect(pid)]:
         await asyncio.sleep(_POLL_SECONDS)
-        if (waited := time.monotonic() - start) >= _DYING_SECONDS or not ctx.remaining():
+        if (waited := time.monotonic() - start) >= _DYING_SECONDS or not context.remaining():
             for rank, pid in living:
                 rank.outlived_kill = waited if inspect(pid) else 0
             return
@@ -205,10 +207,10 @@ def _ranks(gpus: list[str], outcomes: list[Outcome[Any]]) -> list[Rank]:
     ]
 
 
-def _show(ctx: Context, ranks: list[Rank]) -> None:
+def _show(context: Context, ranks: list[Rank]) -> None:
     for rank in ranks:
         done = STAGES.index(rank.stage) / (len(STAGES) - 1) if rank.stage in STAGES else 0
-        ctx.progress(rank.step.replace("_", " ", 1) or "starting", done, subject=rank.subject)
+        context.progress(rank.step.replace("_", " ", 1) or "starting", done, subject=rank.subject)
 
 
 def _oom_kills(procfs: str) -> str:

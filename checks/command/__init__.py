@@ -62,25 +62,25 @@ class Settings(BaseSettings, frozen=True):
                 raise ValueError(f"exit_codes cannot map {code}, which means that {_NOT_RUN[code]}")
 
 
-COMMAND = Code("COMMAND_FAILED", unlisted=r"[A-Z0-9][A-Z0-9_]*")
+CODE = Code("COMMAND_FAILED", unlisted=r"[A-Z0-9][A-Z0-9_]*")
 _BY_HAND = "Run the check's command by hand to see all of its output."
-CRITICAL = COMMAND.reason("CRITICAL", "The site's command found the node unfit.", action=_BY_HAND)
-WARNING = COMMAND.reason("WARNING", "The site's command gave a warning.", action=_BY_HAND, status="warn")
-UNKNOWN = COMMAND.reason(
+CRITICAL = CODE.reason("CRITICAL", "The site's command found the node unfit.", action=_BY_HAND)
+WARNING = CODE.reason("WARNING", "The site's command gave a warning.", action=_BY_HAND, status="warn")
+UNKNOWN = CODE.reason(
     "UNKNOWN",
     "The site's command says that it could not check.",
     action=_BY_HAND,
     status="error",
     scope="agent",
 )
-UNEXPECTED_EXIT = COMMAND.reason(
+UNEXPECTED_EXIT = CODE.reason(
     "UNEXPECTED_EXIT",
     "The site's command ended with a code that is no verdict.",
     action="Repair the command, or say in exit_codes what the code means.",
     status="error",
     scope="agent",
 )
-BAD_OUTPUT = COMMAND.reason(
+BAD_OUTPUT = CODE.reason(
     "BAD_OUTPUT",
     "The site's command printed JSON that is not a finding, too much of it, or none where it must.",
     action='Print one finding a line. If the exit code alone is the verdict, set format = "nagios".',
@@ -92,12 +92,12 @@ _REASONS = {"fail": CRITICAL, "warn": WARNING, "error": UNKNOWN}
 EXIT_CODE = Metric("command_exit_code", "The exit code of the command's latest run.")
 
 
-class Ran(Struct):
+class Observation(Struct):
     outcome: Outcome[Any]
     cut: bool = False  # there may have been more on standard output
 
 
-async def probe(context: Context, settings: Settings) -> Ran:
+async def probe(context: Context, settings: Settings) -> Observation:
     env = {k: v for k, v in os.environ.items() if not k.startswith(_FOR_THE_AGENT)} | settings.env
     lease = f"command:{context.name}"
     vetted = await context.call(vet, (settings.command, env.get("PATH", os.defpath)), lease=lease)
@@ -108,10 +108,10 @@ async def probe(context: Context, settings: Settings) -> Ran:
         for name, text in (("stdout.txt", outcome.stdout), ("stderr.txt", outcome.stderr)):
             if text:
                 await context.keep(name, text.encode())
-    return Ran(outcome, len(outcome.stdout.encode()) >= OUTPUT_BYTES)
+    return Observation(outcome, len(outcome.stdout.encode()) >= OUTPUT_BYTES)
 
 
-def judge(case: Case[Settings, Ran, None]) -> Judgement:
+def judge(case: Case[Settings, Observation, None]) -> Judgement:
     settings, outcome = case.settings, case.observation.outcome
     cut, done = case.observation.cut, outcome.end == "done"
     stdout = outcome.stdout
@@ -186,7 +186,7 @@ def _subject(settings: Settings) -> str:
 CHECK = Check(
     description="A site's own program: a Nagios plugin, a script that prints findings, or an NHC run.",
     settings=Settings,
-    codes=(COMMAND,),
+    codes=(CODE,),
     probe=probe,
     judge=judge,
     active_for=lambda settings: Active(_ACTIVE_SECONDS) if settings.active else None,

@@ -40,16 +40,16 @@ class Observation(Struct, frozen=True):
     kept: str = ""
 
 
-async def probe(ctx: Context, settings: Settings) -> Observation:
+async def probe(context: Context, settings: Settings) -> Observation:
     argv = ["dcgmi", "diag", "--run", str(settings.level), "--json"]
     if settings.parameters:
         argv += ["--parameters", ";".join(settings.parameters)]
-    ctx.progress(f"level {settings.level}")
-    outcome = await ctx.call(run_dcgmi, (argv, ctx.remaining()))
+    context.progress(f"level {settings.level}")
+    outcome = await context.call(run_dcgmi, (argv, context.remaining()))
     kept = ""
     if said := outcome.value:
-        kept = await ctx.keep("dcgmi-diag.txt", (said.stdout + said.stderr).encode())
-    return Observation(outcome, len(nvidia_gpus(ctx.paths.sysfs)), kept)
+        kept = await context.keep("dcgmi-diag.txt", (said.stdout + said.stderr).encode())
+    return Observation(outcome, len(nvidia_gpus(context.paths.sysfs)), kept)
 
 
 def run_dcgmi(step: Step, given: tuple[list[str], float]) -> Said:

@@ -30,14 +30,14 @@ class Processes(Struct):
     procfs: str
 
 
-async def probe(ctx: Context, settings: Settings) -> Observation:
-    gpus = await observe_gpus(ctx)
+async def probe(context: Context, settings: Settings) -> Observation:
+    gpus = await observe_gpus(context)
     pids = sorted({pid for gpu in readable(gpus) for pid in gpu.pids or ()})
-    if not (pids and ctx.finished_jobs()):
+    if not (pids and context.finished_jobs()):
         return Observation(gpus)
     # Apart from NVML's child, or a process stuck on its own memory would make a GPU look hung.
-    jobs = await ctx.call(find_jobs, Processes(pids, ctx.paths.procfs), lease="gpu-jobs")
-    finished = ctx.finished_jobs()
+    jobs = await context.call(find_jobs, Processes(pids, context.paths.procfs), lease="gpu-jobs")
+    finished = context.finished_jobs()
     return Observation(gpus, jobs, {j: finished[j] for j in (jobs.value or {}).values() if j in finished})
 
 

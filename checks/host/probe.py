@@ -80,20 +80,20 @@ def read_clock_synced(step: Step, _: None) -> bool:
     return state != _TIME_ERROR
 
 
-async def probe(ctx: Context, settings: Settings) -> Observation:
-    paths, timeout = ctx.paths, settings.probe_timeout_seconds
-    mounts, mounts_error = _mounts(ctx, settings)
+async def probe(context: Context, settings: Settings) -> Observation:
+    paths, timeout = context.paths, settings.probe_timeout_seconds
+    mounts, mounts_error = _mounts(context, settings)
     show = ["systemctl", "show", "--property=LoadState,ActiveState,SubState", "--", *settings.units]
     request = (paths.procfs, settings.raid, settings.blocked_processes)
     units, users, clock, scanned = await asyncio.gather(
-        _maybe(ctx.execute(show, lease="host:systemd", timeout=timeout) if settings.units else None),
+        _maybe(context.execute(show, lease="host:systemd", timeout=timeout) if settings.units else None),
         _maybe(
-            ctx.call(find_unknown_users, list(settings.users), lease="host:users", timeout=timeout)
+            context.call(find_unknown_users, list(settings.users), lease="host:users", timeout=timeout)
             if settings.users
             else None
         ),
-        _maybe(ctx.call(read_clock_synced, None, timeout=timeout) if settings.clock_sync else None),
-        _maybe(ctx.call(scan, request, lease="host:scan", timeout=timeout) if any(request[1:]) else None),
+        _maybe(context.call(read_clock_synced, None, timeout=timeout) if settings.clock_sync else None),
+        _maybe(context.call(scan, request, lease="host:scan", timeout=timeout) if any(request[1:]) else None),
     )
     return Observation(
         cpus=host.online_cpus(paths.sysfs),
@@ -117,12 +117,12 @@ async def _maybe(child: Awaitable[T] | None) -> T | None:
     return await child if child else None
 
 
-def _mounts(ctx: Context, settings: Settings) -> tuple[dict[str, Mount | None], str]:
+def _mounts(context: Context, settings: Settings) -> tuple[dict[str, Mount | None], str]:
     paths = [mount.path for mount in settings.required_mounts()]
     for path in paths:
-        ctx.watch_mount(path)
+        context.watch_mount(path)
     try:
-        table = read_table(ctx.paths.procfs) if paths else b""
+        table = read_table(context.paths.procfs) if paths else b""
         return {path: mount_holding(table, path) for path in paths}, ""
     except MountTableError as error:
         return {}, str(error)

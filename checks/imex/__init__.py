@@ -13,6 +13,5 @@ CHECK = Check(
     judge=judge,
     memory=Memory,
     autodetect=True,
-    part="service",
     readers=(read_gpus,),
 )

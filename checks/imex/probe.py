@@ -31,13 +31,13 @@ class Observation(Struct):
     host: Outcome[Host] | None = None  # if those two leave a question open
 
 
-async def probe(ctx: Context, settings: Settings) -> Observation:
+async def probe(context: Context, settings: Settings) -> Observation:
     seen = Observation()
     if settings.mode == "auto":
         # A rack stays a rack, so a hung NVML need not use up this check's time.
-        seen.system = _system(ctx.last(read_gpus) or {})
+        seen.system = _system(context.last(read_gpus) or {})
         if seen.system != "multi_node":
-            seen.system = _system(await observe_gpus(ctx))
+            seen.system = _system(await observe_gpus(context))
         if seen.system in ("single_node", "no_gpu"):
             return seen
 
@@ -45,9 +45,9 @@ async def probe(ctx: Context, settings: Settings) -> Observation:
 
     async def ask(option: str) -> Outcome[Any]:
         # Half of what is left, so that a tool that hangs leaves time to look at the host.
-        timeout = min(settings.query_timeout_seconds, ctx.remaining() / 2)
+        timeout = min(settings.query_timeout_seconds, context.remaining() / 2)
         argv = [settings.ctl_path, option, *config]
-        return await ctx.execute(argv, lease=f"imex{option}", timeout=timeout, keep_bytes=1 << 20)
+        return await context.execute(argv, lease=f"imex{option}", timeout=timeout, keep_bytes=1 << 20)
 
     seen.daemon = await ask("-q")
     if is_ready(seen.daemon):
@@ -56,7 +56,9 @@ async def probe(ctx: Context, settings: Settings) -> Observation:
         domain = parse_domain(seen.domain.stdout)
         if domain is None or find_local(domain, ()) is not None or not troubles(domain, None):
             return seen
-    seen.host = await ctx.call(inspect_host, Where(settings.config_path, ctx.paths.procfs), lease="imex-host")
+    seen.host = await context.call(
+        inspect_host, Where(settings.config_path, context.paths.procfs), lease="imex-host"
+    )
     return seen
 
 

@@ -90,8 +90,8 @@ class HostDigest:
         return None
 
 
-async def probe(ctx: Context, settings: Settings) -> KernelLog[Events]:
-    return await ctx.kernel_log(lambda: HostDigest(settings))
+async def probe(context: Context, settings: Settings) -> KernelLog[Events]:
+    return await context.kernel_log(lambda: HostDigest(settings))
 
 
 def judge(case: Case[Settings, KernelLog[Events], Ledger]) -> Judgement:

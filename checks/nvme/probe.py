@@ -64,12 +64,12 @@ def read_health(step: Step, device: str) -> Health | Refused:
         return Refused(error.refusal)
 
 
-async def probe(ctx: Context, settings: Settings) -> Observation:
-    ctx.watch_devices("nvme")
+async def probe(context: Context, settings: Settings) -> Observation:
+    context.watch_devices("nvme")
     if settings.devices:
-        controllers, absent = find_configured(ctx.paths, settings.devices)
+        controllers, absent = find_configured(context.paths, settings.devices)
     else:
-        controllers, absent = [each for each in list_controllers(ctx.paths.sysfs) if each.local], []
-    live = {each.lease: each.device(ctx.paths) for each in controllers if each.state == "live"}
-    outcomes = await ctx.survey(read_health, live, timeout=settings.probe_timeout_seconds) if live else {}
+        controllers, absent = [each for each in list_controllers(context.paths.sysfs) if each.local], []
+    live = {each.lease: each.device(context.paths) for each in controllers if each.state == "live"}
+    outcomes = await context.survey(read_health, live, timeout=settings.probe_timeout_seconds) if live else {}
     return Observation([Drive(each, outcomes.get(each.lease)) for each in controllers], absent)

@@ -170,6 +170,6 @@ CHECK = Check(
     probe=probe,
     judge=judge,
     part="device",
-    active=Active(timeout_seconds=timeout_for(Settings()), needs_idle=False),
+    active=Active(timeout_for(Settings()), needs_idle=False),
     timeout_for=timeout_for,
 )

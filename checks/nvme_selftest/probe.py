@@ -77,34 +77,34 @@ def timeout_for(settings: Settings) -> float:
     return settings.wait_seconds + 3 * settings.probe_timeout_seconds + 30
 
 
-async def probe(ctx: Context, settings: Settings) -> Observation:
+async def probe(context: Context, settings: Settings) -> Observation:
     if not settings.devices:
         detail = (
             "set devices to the /dev/disk/by-path names of the drives to test; none is ever picked for you"
         )
         raise ProbeError(MISCONFIGURED("", detail))
-    controllers, absent = find_configured(ctx.paths, settings.devices)
+    controllers, absent = find_configured(context.paths, settings.devices)
     trials = [Trial(controller) for controller in controllers]
     async with AsyncExitStack() as leases:
         for controller in controllers:
             # Not the controller's own lease, which each child takes for a moment: SMART reads go on.
-            await leases.enter_async_context(ctx.lease(f"nvme-selftest:{controller.address}"))
-        await _begin(ctx, settings, trials)
-        await _follow(ctx, settings, trials)
+            await leases.enter_async_context(context.lease(f"nvme-selftest:{controller.address}"))
+        await _begin(context, settings, trials)
+        await _follow(context, settings, trials)
     for trial in trials:
-        await _keep_evidence(ctx, trial)
+        await _keep_evidence(context, trial)
     return Observation(trials, absent)
 
 
-async def _begin(ctx: Context, settings: Settings, trials: Sequence[Trial]) -> None:
+async def _begin(context: Context, settings: Settings, trials: Sequence[Trial]) -> None:
     code = CODES[settings.test_length]
-    checkpoint = ctx.checkpoint(Checkpoint)
+    checkpoint = context.checkpoint(Checkpoint)
     saved = checkpoint.attempts if checkpoint and checkpoint.recent(settings, time.time()) else {}
     for trial in trials:
         if (attempt := saved.get(trial.controller.address)) and attempt.code == code:
             trial.attempt = attempt
     fresh = [trial for trial in trials if not (trial.attempt and trial.attempt.started)]
-    await _look(ctx, settings, fresh)
+    await _look(context, settings, fresh)
 
     orders = {}
     for trial in fresh:
@@ -118,16 +118,18 @@ async def _begin(ctx: Context, settings: Settings, trials: Sequence[Trial]) -> N
             trial.attempt = Attempt(code, now)
             controller = trial.controller
             nsid = min(controller.namespaces.values(), default=None)
-            orders[controller.lease] = Order(controller.device(ctx.paths), now.identity.serial, code, nsid)
+            orders[controller.lease] = Order(
+                controller.device(context.paths), now.identity.serial, code, nsid
+            )
     if not orders:
         return
-    await _save(ctx, trials)
-    outcomes = await ctx.survey(start, orders, timeout=settings.probe_timeout_seconds)
+    await _save(context, trials)
+    outcomes = await context.survey(start, orders, timeout=settings.probe_timeout_seconds)
     for trial in trials:
         if trial.attempt and (outcome := outcomes.get(trial.controller.lease)):
             trial.outcome = outcome
             trial.attempt.started = outcome.end == "done" and not trial.reply.refusal
-    await _save(ctx, trials)
+    await _save(context, trials)
 
 
 def _twin(trial: Trial, identity: Identity, trials: Sequence[Trial]) -> str:
@@ -138,23 +140,23 @@ def _twin(trial: Trial, identity: Identity, trials: Sequence[Trial]) -> str:
     return ""
 
 
-async def _follow(ctx: Context, settings: Settings, trials: Sequence[Trial]) -> None:
+async def _follow(context: Context, settings: Settings, trials: Sequence[Trial]) -> None:
     pending = [(trial, trial.attempt) for trial in trials if trial.attempt and trial.attempt.started]
     began = time.monotonic()
-    last_look = min(settings.probe_timeout_seconds, ctx.remaining() / 4)
-    wait = min(settings.wait_seconds, ctx.remaining() - last_look)
+    last_look = min(settings.probe_timeout_seconds, context.remaining() / 4)
+    wait = min(settings.wait_seconds, context.remaining() - last_look)
     strikes: dict[str, int] = {}
     while pending:
-        await _look(ctx, settings, [trial for trial, _ in pending])
+        await _look(context, settings, [trial for trial, _ in pending])
         waited = time.monotonic() - began
         running_before = sum(attempt.seen_running for _, attempt in pending)
         for trial, attempt in pending:
             trial.seconds = waited
-            _note_progress(ctx, trial, attempt)
+            _note_progress(context, trial, attempt)
             address = trial.controller.address
             strikes[address] = strikes.get(address, 0) + 1 if _stalled(trial, attempt) else 0
         if sum(attempt.seen_running for _, attempt in pending) > running_before:
-            await _save(ctx, trials)
+            await _save(context, trials)
         pending = [
             (trial, attempt)
             for trial, attempt in pending
@@ -168,31 +170,31 @@ async def _follow(ctx: Context, settings: Settings, trials: Sequence[Trial]) -> 
         trial.cut_short = wait < settings.wait_seconds
 
 
-async def _look(ctx: Context, settings: Settings, trials: Sequence[Trial]) -> None:
+async def _look(context: Context, settings: Settings, trials: Sequence[Trial]) -> None:
     # A controller that comes back from a hot reset can have another name.
-    present = {controller.address: controller for controller in list_controllers(ctx.paths.sysfs)}
+    present = {controller.address: controller for controller in list_controllers(context.paths.sysfs)}
     devices = {}
     for trial in trials:
         trial.gone = trial.controller.address not in present
         trial.controller = present.get(trial.controller.address, trial.controller)
         if not trial.gone and trial.controller.state == "live":
-            devices[trial.controller.lease] = trial.controller.device(ctx.paths)
-    outcomes = await ctx.survey(look, devices, timeout=settings.probe_timeout_seconds) if devices else {}
+            devices[trial.controller.lease] = trial.controller.device(context.paths)
+    outcomes = await context.survey(look, devices, timeout=settings.probe_timeout_seconds) if devices else {}
     for trial in trials:
         trial.outcome = outcomes.get(trial.controller.lease)
         trial.after = trial.reply.snapshot or trial.after
 
 
-def _note_progress(ctx: Context, trial: Trial, attempt: Attempt) -> None:
+def _note_progress(context: Context, trial: Trial, attempt: Attempt) -> None:
     address, now = trial.controller.address, trial.reply.snapshot
     log = decode_self_test_log(now.page) if now and now.page else None
     if log and log.running == attempt.code:
         attempt.seen_running = True
-        ctx.progress("testing", min(log.percent, 100) / 100, subject=address)
+        context.progress("testing", min(log.percent, 100) / 100, subject=address)
     elif _settled(trial, attempt):
-        ctx.progress("ended", 1.0, subject=address)
+        context.progress("ended", 1.0, subject=address)
     else:
-        ctx.progress("waiting for the drive", subject=address)
+        context.progress("waiting for the drive", subject=address)
 
 
 def _settled(trial: Trial, attempt: Attempt) -> bool:
@@ -212,16 +214,16 @@ def _stalled(trial: Trial, attempt: Attempt) -> bool:
     return trial.outcome is not None and trial.outcome.end != "done"
 
 
-async def _save(ctx: Context, trials: Sequence[Trial]) -> None:
+async def _save(context: Context, trials: Sequence[Trial]) -> None:
     attempts = {trial.controller.address: trial.attempt for trial in trials if trial.attempt}
-    await ctx.save_checkpoint(Checkpoint(attempts, time.time()))
+    await context.save_checkpoint(Checkpoint(attempts, time.time()))
 
 
-async def _keep_evidence(ctx: Context, trial: Trial) -> None:
+async def _keep_evidence(context: Context, trial: Trial) -> None:
     drive = trial.controller.address.replace(":", "-")
     for when, snapshot in (
         ("before", trial.attempt.before if trial.attempt else None),
         ("after", trial.after),
     ):
-        if snapshot and snapshot.page and (path := await ctx.keep(f"{drive}-{when}.bin", snapshot.page)):
+        if snapshot and snapshot.page and (path := await context.keep(f"{drive}-{when}.bin", snapshot.page)):
             trial.evidence.append(path)

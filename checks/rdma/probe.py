@@ -53,21 +53,21 @@ class Observation(Struct, frozen=True):
     readings: list[Reading]
 
 
-async def probe(ctx: Context, settings: Settings) -> Observation:
-    ctx.watch_devices("infiniband")
-    devices = list_devices(ctx.paths.sysfs)
+async def probe(context: Context, settings: Settings) -> Observation:
+    context.watch_devices("infiniband")
+    devices = list_devices(context.paths.sysfs)
     if settings.ports:
         listed = {device for device, _ in settings.listed()}
         chosen = [device for device in devices if device.name in listed]
     else:
-        marks = await ctx.shared(bridge_marks) if devices else {}
+        marks = await context.shared(bridge_marks) if devices else {}
         devices = with_bridges(devices, (address for address, marked in marks.items() if marked))
         chosen = [
             d for d in devices if not (d.virtual_function or d.management_bridge or settings.ignores(d.name))
         ]
     # Choose first: reading a restricted function's counters floods the kernel log.
-    queries = {d.lease: Query(ctx.paths.sysfs, d.name, (*DROP_COUNTERS, *ERROR_COUNTERS)) for d in chosen}
+    queries = {d.lease: Query(context.paths.sysfs, d.name, (*DROP_COUNTERS, *ERROR_COUNTERS)) for d in chosen}
     outcomes = (
-        await ctx.survey(read_ports, queries, timeout=settings.probe_timeout_seconds) if queries else {}
+        await context.survey(read_ports, queries, timeout=settings.probe_timeout_seconds) if queries else {}
     )
     return Observation([Reading(device, outcomes.get(device.lease)) for device in devices])

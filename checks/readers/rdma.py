@@ -104,14 +104,16 @@ def with_bridges(devices: list[Device], marked: Iterable[str]) -> list[Device]:
     return [structs.replace(device, management_bridge=device.slot in slots) for device in devices]
 
 
-async def bridge_marks(ctx: Context) -> dict[str, bool]:
+async def bridge_marks(context: Context) -> dict[str, bool]:
     """A shared reader: `has_bridge_mark` by PCI address. Each card is asked once in the agent's life."""
-    known = dict(ctx.last(bridge_marks) or {})
-    sysfs = ctx.paths.sysfs
+    known = dict(context.last(bridge_marks) or {})
+    sysfs = context.paths.sysfs
     new = [d for d in list_devices(sysfs) if d.address and d.address not in known and not d.virtual_function]
     if new:
         queries = {device.lease: Query(sysfs, device.name) for device in new}
-        outcomes = await ctx.survey(has_bridge_mark, queries, timeout=min(_VPD_SECONDS, ctx.remaining() / 2))
+        outcomes = await context.survey(
+            has_bridge_mark, queries, timeout=min(_VPD_SECONDS, context.remaining() / 2)
+        )
         known |= {d.address: bool(outcomes[d.lease].value) for d in new if outcomes[d.lease].end == "done"}
     return known
 

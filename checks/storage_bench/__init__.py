@@ -27,7 +27,6 @@ from checks.readers.mounts import normal
 from checks.storage_bench import tools
 from checks.storage_bench.load import Load, Order, run
 from checks.storage_bench.tools import BLOCK_MIB, MIB
-from checks.vast.settings import VAST
 from checks.vast.settings import Settings as MountSettings
 
 Floor = Annotated[float, Meta(gt=0, le=1e9)]
@@ -90,12 +89,12 @@ def timeout_for(settings: Settings) -> float:
     return 120 + 2 * settings.threads * settings.file_mib / 20
 
 
-async def probe(ctx: Context, settings: Settings) -> Observation:
+async def probe(context: Context, settings: Settings) -> Observation:
     if not settings.data_dir:
         raise ProbeError(MISCONFIGURED("", "set data_dir to a folder on the mount that is to be measured"))
     mount = settings.precondition
-    ctx.progress(f"checking {mount.point}")
-    before = await vast.probe(ctx, mount)
+    context.progress(f"checking {mount.point}")
+    before = await vast.probe(context, mount)
     if _objections(mount, before) or not before.seen.mount:
         return Observation(before)
     order = Order(
@@ -105,16 +104,16 @@ async def probe(ctx: Context, settings: Settings) -> Observation:
         settings.file_mib,
         mount.probe_user,
         before.seen.mount,
-        ctx.paths.procfs,
+        context.paths.procfs,
     )
-    second_look = min(mount.probe_timeout_seconds + 1, ctx.remaining() / 4)
-    child = await ctx.start(run, order)
-    while ctx.remaining() > second_look and not await child.wait(0.25):
-        ctx.progress(f"{child.outcome().step} in {settings.data_dir}")
+    second_look = min(mount.probe_timeout_seconds + 1, context.remaining() / 4)
+    child = await context.start(run, order)
+    while context.remaining() > second_look and not await child.wait(0.25):
+        context.progress(f"{child.outcome().step} in {settings.data_dir}")
     outcome = await child.stop()
     for direction, phase in outcome.value.phases.items() if outcome.value else ():
-        await ctx.keep(f"{direction}.txt", (phase.stdout + phase.stderr + phase.table).encode())
-    return Observation(await vast.probe(ctx, mount) if outcome.hung else before, outcome)
+        await context.keep(f"{direction}.txt", (phase.stdout + phase.stderr + phase.table).encode())
+    return Observation(await vast.probe(context, mount) if outcome.hung else before, outcome)
 
 
 def _objections(mount: MountSettings, seen: vast.Observation) -> list[Finding]:
@@ -155,7 +154,7 @@ def judge(case: Case[Settings, Observation, None]) -> Judgement:
 CHECK = Check(
     description="Write and read throughput of a shared mount, with elbencho or fio, after its vast check.",
     settings=Settings,
-    codes=(CODE, VAST),
+    codes=(CODE, *vast.CHECK.codes),
     probe=probe,
     judge=judge,
     active=Active(timeout_for(Settings())),

@@ -6,12 +6,12 @@ from checks import NO_RESULT, Case, Check, Context, Finding, Judgement, Metric, 
 from checks.readers.mounts import Mount, MountTableError, mount_holding, read_table
 from checks.vast.peers import Peers
 from checks.vast.settings import (
+    CODE,
     FINDMNT_FAILED,
     HUNG,
     NO_SPACE,
     NOT_USABLE,
     TRANSPORT_DEGRADED,
-    VAST,
     WRONG_FILESYSTEM,
     Settings,
     identify,
@@ -164,7 +164,7 @@ def _metrics(path: str, observation: Observation) -> Judgement:
 CHECK = Check(
     description="A VAST or other NFS mount: the right one, connected, answering and writable by a job.",
     settings=Settings,
-    codes=(VAST,),
+    codes=(CODE,),
     probe=probe,
     judge=judge,
 )

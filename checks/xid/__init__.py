@@ -52,23 +52,25 @@ class Observation(Struct):
 XidCase = Case[Settings, Observation, Memory]
 
 
-async def probe(ctx: Context, settings: Settings) -> Observation:
-    log = await ctx.kernel_log(DriverDigest)
+async def probe(context: Context, settings: Settings) -> Observation:
+    log = await context.kernel_log(DriverDigest)
     if log.saved:
         return Observation(log)
-    if not ctx.urgent:
+    if not context.urgent:
         with contextlib.suppress(Exception):  # the gpu check reports what is wrong with NVML
-            await asyncio.wait_for(ctx.shared(read_gpus), min(_NVML_PATIENCE_SECONDS, ctx.remaining() / 2))
-        log = await ctx.kernel_log(DriverDigest)
+            await asyncio.wait_for(
+                context.shared(read_gpus), min(_NVML_PATIENCE_SECONDS, context.remaining() / 2)
+            )
+        log = await context.kernel_log(DriverDigest)
     # Walking the bus takes milliseconds, which a gate that waits on a fault is spared.
-    has_gpus = bool(log.summary.found.events or nvidia_gpus(ctx.paths.sysfs))
-    return Observation(log, has_gpus, _readings(ctx))
+    has_gpus = bool(log.summary.found.events or nvidia_gpus(context.paths.sysfs))
+    return Observation(log, has_gpus, _readings(context))
 
 
-def _readings(ctx: Context) -> dict[str, Reading]:
+def _readings(context: Context) -> dict[str, Reading]:
     return {
         address: Reading(gpu.identity, gpu.recovery_action, gpu.uptime)
-        for address, outcome in (ctx.last(read_gpus) or {}).items()
+        for address, outcome in (context.last(read_gpus) or {}).items()
         if (gpu := outcome.value)
     }
 

@@ -27,9 +27,9 @@ class Settings(BaseSettings, frozen=True):
     min_rpm: Count = 500
 
 
-FANS = Code("FAN_UNHEALTHY")
-SLOW = FANS.reason("SLOW", "A fan turns more slowly than min_rpm.", action="Replace the fan.")
-MISSING = FANS.reason(
+CODE = Code("FAN_UNHEALTHY")
+SLOW = CODE.reason("SLOW", "A fan turns more slowly than min_rpm.", action="Replace the fan.")
+MISSING = CODE.reason(
     "MISSING", "A fan that turned before is gone.", action="Reseat it, or run healthctl clear fans."
 )
 
@@ -83,7 +83,7 @@ def judge(case: Case[Settings, Outcome[Speeds], Memory]) -> Judgement:
 CHECK = Check(
     description="Fans that hwmon shows: none has stopped or gone.",
     settings=Settings,
-    codes=(FANS,),
+    codes=(CODE,),
     probe=probe,
     judge=judge,
     memory=Memory,

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checks import Outcome, ProbeError
-from checks.command import CHECK, Ran, nagios
+from checks.command import CHECK, Observation, nagios
 from checks.command.vetting import code_of, vet
 from checks.testing import Bench
 from tests.node import eventually, markers
@@ -15,7 +15,7 @@ from tests.node import eventually, markers
 
 def judged(code=0, stdout="", stderr="", *, end="done", cut=False, **settings):
     outcome = Outcome(end, exit_code=code, stdout=stdout, stderr=stderr)
-    return Bench(CHECK, command=["/opt/check_it"], **settings).judge(Ran(outcome, cut))
+    return Bench(CHECK, command=["/opt/check_it"], **settings).judge(Observation(outcome, cut))
 
 
 def line(status, **fields):

@@ -1,4 +1,4 @@
-"""The one NVML reader, which all GPU checks share: `await ctx.shared(read_gpus)`."""
+"""The one NVML reader, which all GPU checks share: `await context.shared(read_gpus)`."""
 
 from checks import Context
 from checks.readers.nvml.queries import Target, list_gpus, read_gpu
@@ -9,27 +9,27 @@ from checks.readers.sysfs import driver_of
 __all__ = ["Fabric", "Failure", "Gpu", "Gpus", "Hbm", "Return", "observe_gpus", "read_gpus"]
 
 
-async def read_gpus(ctx: Context) -> Gpus:
+async def read_gpus(context: Context) -> Gpus:
     """Each GPU on the PCI bus, by address. Where NVML hung or crashed, the value is what it gave before."""
-    return await _survey(ctx, nvidia_gpus(ctx.paths.sysfs))
+    return await _survey(context, nvidia_gpus(context.paths.sysfs))
 
 
-async def observe_gpus(ctx: Context) -> Gpus:
+async def observe_gpus(context: Context) -> Gpus:
     """The shared reading. For a named check NVML is asked even if the bus is empty, as in a sandbox."""
-    gpus = await ctx.shared(read_gpus)
-    return await ctx.shared(_read_unlisted) if not gpus and ctx.named else gpus
+    gpus = await context.shared(read_gpus)
+    return await context.shared(_read_unlisted) if not gpus and context.named else gpus
 
 
-async def _read_unlisted(ctx: Context) -> Gpus:
-    return await _survey(ctx, (await ctx.call(list_gpus, None, lease="nvml")).result("NVML"))
+async def _read_unlisted(context: Context) -> Gpus:
+    return await _survey(context, (await context.call(list_gpus, None, lease="nvml")).result("NVML"))
 
 
-async def _survey(ctx: Context, addresses: list[str]) -> Gpus:
+async def _survey(context: Context, addresses: list[str]) -> Gpus:
     if not addresses:
         return {}
     bound = sum(
-        driver_of(f"{ctx.paths.sysfs}/bus/pci/devices/{address}") == "nvidia" for address in addresses
+        driver_of(f"{context.paths.sysfs}/bus/pci/devices/{address}") == "nvidia" for address in addresses
     )
-    targets = {f"nvml:{address}": Target(address, ctx.paths.devfs, bound) for address in addresses}
-    outcomes = await ctx.survey(read_gpu, targets)
+    targets = {f"nvml:{address}": Target(address, context.paths.devfs, bound) for address in addresses}
+    outcomes = await context.survey(read_gpu, targets)
     return {target.address: outcomes[lease] for lease, target in targets.items()}

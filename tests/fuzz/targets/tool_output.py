@@ -35,7 +35,7 @@ def imex_output(data):
     '{"status": "fail", "code": "FAN", "reason": "slow"}\n{"metric": "m", "value": 1, "unit": "s"}',
 )
 def command_output(data):
-    ran = command.Ran(Outcome("done", exit_code=2, stdout=text(data)), False)
+    ran = command.Observation(Outcome("done", exit_code=2, stdout=text(data)), False)
     assert unbroken(Bench(command.CHECK, command=["/opt/check_it"]).judge(ran)).status in ("fail", "error")
 
 
