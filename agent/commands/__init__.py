@@ -33,6 +33,18 @@ def duration(text: str) -> float:
     return seconds
 
 
+def names(text: str) -> list[str]:
+    """From such as `dcgm,nvme_fio`. An empty list is refused: it is usually an unset shell variable."""
+    if not (found := unicode(text).replace(",", " ").split()):
+        raise argparse.ArgumentTypeError("give one name or more, separated by commas")
+    return found
+
+
+def unicode(text: str) -> str:
+    """With any byte that is not UTF-8 spelt out, since neither JSON nor the state can hold one."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def own_job() -> str | None:
     """The Slurm job that this command runs in, or that its prolog or epilog runs for."""
     return os.environ.get("SLURM_JOB_ID") or None

@@ -11,8 +11,7 @@ import re
 import sys
 
 from agent import display
-from agent.commands import add_config, add_json, own_job
-from agent.commands._lists import names
+from agent.commands import add_config, add_json, names, own_job, unicode
 from agent.errors import UsageError
 from agent.text import EXIT_CODES, printable
 
@@ -28,7 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--list", action="store_true", help="show this node's stages, and run nothing")
     parser.add_argument(
-        "--job", metavar="ID", default=own_job(), help="the job that it runs in (default: SLURM_JOB_ID)"
+        "--job",
+        type=unicode,
+        metavar="ID",
+        default=own_job(),
+        help="the job that it runs in (default: SLURM_JOB_ID)",
     )
     parser.add_argument("--node", metavar="NAME", help="the node's name in the results (default: Slurm's)")
     add_json(parser)
@@ -46,6 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     from agent.config.files import SYSTEM_SOCKET, user_runtime_folder
     from agent.config.load import load
     from agent.slurm.commands import node_name
+    from checks.contract.findings import worst
 
     config = load(arguments.config)
     stages = plan(config, arguments.only, arguments.skip)
@@ -73,11 +77,11 @@ def run(arguments: argparse.Namespace) -> int:
         views.show_node(ended.result)
         print(f"results: {printable(ended.folder)}")
     if ended.unsaved:
-        print(printable(f"healthctl: cannot save the results: {ended.unsaved}"), file=sys.stderr)
+        display.complain(f"cannot save the results: {ended.unsaved}")
     if ended.result.stopped == INTERRUPTED:
         sys.stdout.flush()
         raise KeyboardInterrupt
-    return EXIT_CODES["error" if ended.unsaved and ended.result.status != "fail" else ended.result.status]
+    return EXIT_CODES[worst([ended.result.status, "error"]) if ended.unsaved else ended.result.status]
 
 
 def _rounds(text: str) -> int:

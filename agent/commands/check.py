@@ -5,6 +5,7 @@ They run through the agent if it is reachable, and in this process if it is not 
 """
 
 import argparse
+import contextlib
 
 from agent import client, display
 from agent.commands import add_config, add_json, duration, own_job
@@ -41,12 +42,10 @@ def run(arguments: argparse.Namespace) -> int:
     report = None
     with display.Watch(as_json=arguments.json) as watch:
         if not (arguments.local or arguments.config or arguments.set or arguments.budget or arguments.log):
-            try:
+            with contextlib.suppress(client.UnreachableError):
                 report = client.post(
                     None, "/v1/check", {"names": arguments.names}, job=own_job(), watch=watch
                 )
-            except client.UnreachableError:
-                report = None
         if report is None:
             from agent import adhoc
 

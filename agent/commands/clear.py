@@ -5,13 +5,18 @@ The check then looks again, so what the hardware still reports stays. Exit code:
 
 import argparse
 
+from agent.commands import unicode
 from agent.commands._acting import act, add_why
 from agent.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("check", metavar="CHECK", help="a check, or node for the node's count of drains")
-    parser.add_argument("--subject", metavar="SUBJECT", help="only this one, such as a PCI address")
+    parser.add_argument(
+        "check", type=unicode, metavar="CHECK", help="a check, or node for the node's count of drains"
+    )
+    parser.add_argument(
+        "--subject", type=unicode, metavar="SUBJECT", help="only this one, such as a PCI address"
+    )
     add_why(parser, required=True)
 
 

@@ -8,8 +8,8 @@ import contextlib
 import os
 import time
 
-from agent import client, display
-from agent.commands import add_config, add_json, duration, history
+from agent import display
+from agent.commands import _agent, add_config, add_json, duration, history
 from agent.errors import UsageError
 from agent.text import printable, span
 
@@ -80,18 +80,12 @@ def _procfs(config_file: str | None) -> str:
 def _findings(config_file: str | None, seconds: float) -> "dict[str, Any]":
     """Each is None where it could not be read, which is not the same as there being none."""
     current = recent = None
-    # A job could have taken the port, so root trusts only the socket.
-    for get in (client.get, client.get_over_tcp) if os.geteuid() else (client.get,):
-        with contextlib.suppress(UsageError):
-            checks = get(config_file, "/v1/report")["checks"]
-            current = [f for check in checks for f in check["findings"] if f["status"] in _UNWELL]
-            break
+    with contextlib.suppress(UsageError):
+        checks = _agent.latest_report(config_file)["checks"]
+        current = [f for check in checks for f in check["findings"] if f["status"] in _UNWELL]
     with contextlib.suppress(UsageError):
         recent = [
-            {
-                "at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(event["at"])),
-                **{key: event[key] for key in ("check", "status", "text")},
-            }
+            {key: event[key] for key in ("at", "check", "status", "text")}
             for event in history.read(config_file, since=time.time() - seconds, limit=10_000)
             if event["kind"] == "status" and event["status"] in _UNWELL
         ][-_RECENT:]

@@ -4,6 +4,7 @@ It changes nothing and loads no hardware. Exit code: 0 sound, 1 worth a look, 2 
 """
 
 import argparse
+import os
 
 from agent import display
 from agent.commands import add_config, add_json, duration
@@ -19,15 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import os
-
     from agent.install import doctor, layout
     from checks.contract.findings import worst
     from checks.contract.judging import plain
 
-    config_file = arguments.config and os.path.abspath(arguments.config)
-    if named := os.environ.get("HEALTHCTL_CONFIG"):  # children start in /
-        config_file = config_file or os.path.abspath(named)
+    named = arguments.config or os.environ.get("HEALTHCTL_CONFIG")
+    config_file = os.path.abspath(named) if named else None  # children start in /
     topics = doctor.examine(config_file, layout.executable(), arguments.timeout)
     status = worst(notes.status for notes in topics.values())
     if arguments.json:

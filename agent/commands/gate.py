@@ -7,13 +7,13 @@ import argparse
 import sys
 
 from agent import client, display
-from agent.commands import add_config, add_json, own_job
+from agent.commands import _agent, add_config, add_json, own_job
 from agent.errors import UsageError
 from agent.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from agent.gates import Gates
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,9 @@ def run(arguments: argparse.Namespace) -> int:
     if not (arguments.name.isascii() and arguments.name.replace("-", "").replace("_", "").isalnum()):
         raise UsageError(f"no gate named {arguments.name!r}")
     if arguments.local:
-        answer = _ask_locally(arguments)
+        answer = _agent.in_its_place(
+            arguments.config, lambda gates: _ask_here(gates, arguments.name, arguments.job), state="read"
+        )
     else:
         try:
             answer = client.post(arguments.config, f"/gate/{arguments.name}", job=arguments.job)
@@ -51,17 +53,10 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if answer["verdict"] == "admit" else 2
 
 
-def _ask_locally(arguments: argparse.Namespace) -> "Any":
-    from agent import local, reports
-    from agent.config.last_good import load_or_last_good
-    from agent.gates import Gates
-    from agent.monitor import Monitor
+async def _ask_here(gates: "Gates", name: str, job: str | None) -> object:
+    from agent import reports
 
-    config, rejection = load_or_last_good(arguments.config)
-    if arguments.name not in config.gates:
-        raise UsageError(f"no gate named {arguments.name}; there are: {', '.join(config.gates)}")
-
-    async def work(monitor: Monitor) -> object:
-        return reports.gate(monitor, await Gates(monitor).ask(arguments.name, act=True, job=arguments.job))
-
-    return local.run(config, work, gating=True, rejection=rejection)
+    monitor = gates.monitor
+    if name not in monitor.config.gates:
+        raise UsageError(f"no gate named {name}; there are: {', '.join(monitor.config.gates)}")
+    return reports.gate(monitor, await gates.ask(name, act=True, job=job))

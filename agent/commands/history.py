@@ -4,7 +4,7 @@ import argparse
 import time
 
 from agent import client, display
-from agent.commands import add_config, add_json, duration
+from agent.commands import add_config, add_json, duration, unicode
 from agent.config import files
 from agent.errors import UsageError
 from agent.text import printable
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--check", metavar="NAME", help="only this check's")
+    parser.add_argument("--check", type=unicode, metavar="NAME", help="only this check's")
     parser.add_argument("--since", type=duration, metavar="TIME", help="only this far back, such as 2h")
-    parser.add_argument("--job", metavar="ID", help="only this Slurm job's")
+    parser.add_argument("--job", type=unicode, metavar="ID", help="only this Slurm job's")
     parser.add_argument("--limit", type=int, default=200, metavar="N", help="the newest N (default 200)")
     add_json(parser)
     add_config(parser)
@@ -30,8 +30,6 @@ def run(arguments: argparse.Namespace) -> int:
     events = read(
         arguments.config, check=arguments.check, since=since, job=arguments.job, limit=arguments.limit
     )
-    for event in events:
-        event["at"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(event["at"]))
     if arguments.json:
         display.print_json(events)
         return 0
@@ -45,13 +43,18 @@ def run(arguments: argparse.Namespace) -> int:
 def read(config_file: str | None, **query: "Any") -> "Any":
     """From the agent, which also has what it could not save; else from the state file."""
     try:
-        return client.post(config_file, "/v1/history", query)
+        events = client.post(config_file, "/v1/history", query)
     except client.UnreachableError:
-        import asyncio
+        events = _read_here(config_file, query)
+    return [event | {"at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(event["at"]))} for event in events]
 
-        from agent.state.database import Query
-        from agent.state.store import Store
-        from checks.contract.judging import plain
+
+def _read_here(config_file: str | None, query: "dict[str, Any]") -> "Any":
+    import asyncio
+
+    from agent.state.database import Query
+    from agent.state.store import Store
+    from checks.contract.judging import plain
 
     store = Store(files.locate(config_file)["state_dir"])
     if store.unreadable:

@@ -5,21 +5,21 @@ passes or only warns, 2 if it fails here, 3 if a part of the node could not be c
 """
 
 import argparse
-import sys
 
+from agent import display
 from agent.commands import add_config, duration
 from agent.text import EXIT_CODES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config(parser)
     parser.add_argument(
         "--budget",
         type=duration,
         default=15.0,
         metavar="SECONDS",
-        help="how long to wait for a slow device or share (default: 15)",
+        help="how long to wait for a slow device or share (default 15)",
     )
+    add_config(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -28,8 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
     proposal = propose(arguments.config, arguments.budget)
     print(proposal.text, end="")
     for trouble in proposal.troubles:
-        print(f"healthctl: {trouble}", file=sys.stderr)
+        display.complain(trouble)
     if proposal.status not in ("fail", "error"):
         return 0
-    print("healthctl: this config is unproven; mend the above and run init again", file=sys.stderr)
+    display.complain("this config is unproven; mend the above and run init again")
     return EXIT_CODES[proposal.status]

@@ -7,8 +7,7 @@ for an outlier.
 import argparse
 
 from agent import display
-from agent.commands import add_json
-from agent.commands._lists import names
+from agent.commands import add_json, names
 from agent.text import EXIT_CODES
 
 
@@ -31,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_percent,
         default=10.0,
         metavar="PERCENT",
-        help="no value this near the median is an outlier (default: 10)",
+        help="no value this near the median is an outlier (default 10)",
     )
     add_json(parser)
 

@@ -2,13 +2,13 @@
 
 import argparse
 
-from agent.commands import duration
+from agent.commands import duration, unicode
 from agent.commands._acting import act, add_why
 from agent.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("check", metavar="CHECK")
+    parser.add_argument("check", type=unicode, metavar="CHECK", help="the name of an enabled check")
     term = parser.add_mutually_exclusive_group(required=True)
     term.add_argument("--for", dest="seconds", type=duration, default=0, metavar="TIME", help="such as 2h")
     term.add_argument("--stop", action="store_true", help="end the silence now")

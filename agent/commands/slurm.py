@@ -6,13 +6,13 @@ could not be asked.
 
 import argparse
 
-from agent import client, display
-from agent.commands import add_config, add_json
+from agent import display
+from agent.commands import _agent, add_config, add_json
 from agent.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from agent.gates import Gates
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,10 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    try:
-        step = client.post(arguments.config, "/v1/slurm/sync")
-    except client.UnreachableError:
-        step = _sync_locally(arguments.config)
+    step = _agent.perform(arguments.config, "slurm/sync", None, _sync_here)
     if arguments.json:
         display.print_json(step)
     else:
@@ -33,17 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _sync_locally(config_file: str | None) -> "Any":
-    from agent import local
-    from agent.config.last_good import load_or_last_good
-    from agent.gates import Gates
+async def _sync_here(gates: "Gates") -> object:
     from agent.slurm.follower import Follower
 
-    config, rejection = load_or_last_good(config_file)
-    return local.run(
-        config,
-        lambda monitor: Follower(Gates(monitor)).sync(),
-        state="write",
-        gating=True,
-        rejection=rejection,
-    )
+    return await Follower(gates).sync()

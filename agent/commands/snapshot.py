@@ -9,8 +9,8 @@ import os
 import re
 import sys
 
-from agent import client
-from agent.commands import add_config
+from agent import client, display
+from agent.commands import add_config, unicode
 from agent.errors import UsageError
 from agent.text import printable
 
@@ -26,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a file, a folder, or - for standard output (default: NODE-TIME.json here)",
     )
-    parser.add_argument("--note", default="", metavar="TEXT", help="for whoever reads it, such as a ticket")
+    parser.add_argument(
+        "--note", type=unicode, default="", metavar="TEXT", help="for whoever reads it, such as a ticket"
+    )
     parser.add_argument("--local", action="store_true", help="do not ask the agent")
     add_config(parser)
 
@@ -35,13 +37,12 @@ def run(arguments: argparse.Namespace) -> int:
     from agent.snapshots import file
 
     content = None
-    note = arguments.note.encode(errors="backslashreplace").decode()
     if not (arguments.local or arguments.config):
         try:
-            content = client.post(None, "/v1/snapshot", {"note": note})
+            content = client.post(None, "/v1/snapshot", {"note": arguments.note})
         except client.UnreachableError as error:
-            print(f"healthctl: {printable(str(error))}; running the checks here", file=sys.stderr)
-    content = content or _take_locally(arguments.config, note)
+            display.complain(f"{error}; running the checks here")
+    content = content or _take_here(arguments.config, arguments.note)
     if arguments.output == "-":
         sys.stdout.write(file.dump(content))
         return 0
@@ -57,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _take_locally(config_file: str | None, note: str) -> "Any":
+def _take_here(config_file: str | None, note: str) -> "Any":
     from agent import local
     from agent.config.last_good import load_or_last_good
     from agent.config.load import load

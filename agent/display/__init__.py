@@ -19,6 +19,10 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
+def complain(text: str) -> None:
+    print(f"healthctl: {printable(text)}", file=sys.stderr, flush=True)
+
+
 def finding_text(finding: "dict[str, Any]") -> str:
     return printable(f"{finding['code']}[{finding['reason']}]: {finding['detail']}")
 

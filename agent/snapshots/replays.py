@@ -3,7 +3,6 @@
 import argparse
 import copy
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +17,7 @@ from agent.errors import UsageError
 from agent.fleet.hostlist import compress
 from agent.snapshots import file
 from agent.snapshots.replay import GATE, Replay, replay
-from agent.text import EXIT_CODES, printable
+from agent.text import EXIT_CODES
 from checks.catalog import built_in_types
 from checks.contract.findings import worst
 from checks.contract.judging import plain
@@ -38,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
             replays.append(replay(path, snapshot, config, only=only, as_recorded=absent))
         except UsageError as error:
             refused.append({"file": path, "why": str(error)})
-            print(printable(f"healthctl: {path}: {error}"), file=sys.stderr, flush=True)
+            display.complain(f"{path}: {error}")
     status = "error" if refused else worst(each.status for each in replays)
     if arguments.json:
         outcome = {"schema": 1, "config": source, "status": status, "snapshots": replays, "refused": refused}

@@ -83,3 +83,10 @@ def test_a_pause_stops_probes_everywhere_outlasts_a_reboot_and_ends_with_validat
     node.healthctl("pause", "--for", "0.2")
     eventually(lambda: node.gate() == "ADMIT")
     assert len(load.runs()) == 2
+
+
+def test_bytes_that_are_not_utf_8_are_spelt_out_with_no_agent(node):
+    assert node.healthctl("drill", "--for", "1h", "--why", "caf\udce9").returncode == 0
+    assert actions(node)[0][2].count("caf\\udce9") == 1
+    done = node.healthctl("history", "--check", "\udcff", "--job", "\udcff")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
