@@ -84,13 +84,13 @@ def measure(step: Step, place: tuple[str, Paths]) -> Usage:
             raise ProbeError(NO_RESULT(path, f"cannot look at {path}: {error.strerror}")) from None
         return Usage(error=str(error.strerror))
     mount = mount_holding(read_table(paths.procfs), os.path.realpath(path))
-    if mount and mount.fstype == "ext4" and has_aborted(step, path, mount, paths.sysfs):
+    if mount and mount.fstype == "ext4" and _has_aborted(step, path, mount, paths.sysfs):
         return Usage(mount=mount, aborted=True)
     block = found.f_frsize
     return Usage("", mount, found.f_bavail * block, found.f_blocks * block, found.f_favail, found.f_files)
 
 
-def has_aborted(step: Step, path: str, mount: Mount, sysfs: str) -> bool:
+def _has_aborted(step: Step, path: str, mount: Mount, sysfs: str) -> bool:
     """On some kernels ext4 refuses writes after an error, while the table and statvfs still say rw."""
     device = os.path.basename(os.path.realpath(f"{sysfs}/dev/block/{mount.device}"))
     try:
@@ -119,13 +119,13 @@ def judge(case: Case[Settings, dict[str, Outcome[Usage]], Memory]) -> Judgement:
         elif usage.error:
             yield MISSING(path, f"{path}: {usage.error}")
         elif usage.mount and (usage.mount.read_only or usage.aborted):
-            yield from judge_read_only(case, path, usage.mount)
+            yield from _judge_read_only(case, path, usage.mount)
         else:
             yield Remember(Memory(writable_in_boot=case.boot_id))
-            yield from judge_usage(case.settings, path, usage)
+            yield from _judge_usage(case.settings, path, usage)
 
 
-def judge_read_only(
+def _judge_read_only(
     case: Case[Settings, dict[str, Outcome[Usage]], Memory], path: str, mount: Mount
 ) -> Judgement:
     # Some images have a read-only root by design. Nobody asked about it, so it must not drain them.
@@ -136,7 +136,7 @@ def judge_read_only(
         yield READ_ONLY(path, f"{path} is read-only, and was not seen writable in this boot", status="warn")
 
 
-def judge_usage(settings: Settings, path: str, usage: Usage) -> Judgement:
+def _judge_usage(settings: Settings, path: str, usage: Usage) -> Judgement:
     yield FREE(usage.free, path=path)
     yield SIZE(usage.size, path=path)
     # A file system with no fixed size, or no fixed number of inodes, reports 0.

@@ -25,10 +25,6 @@ class Settings(GpuSettings, frozen=True):
     retired_pages_limit: Annotated[int, Meta(ge=1)] = 63  # DCGM's limit
 
 
-class Memory(Struct):
-    records: list[Record] = []
-
-
 _RESET = "Reset the GPU, or reboot the node, once it is idle."
 _RETURN = "Run NVIDIA's field diagnostics and return the GPU."
 
@@ -91,6 +87,10 @@ LIFETIME_ERRORS = Metric("hbm_lifetime_uncorrected_errors", "Uncorrectable ECC e
 SRAM_EXCEEDED = Metric("hbm_sram_threshold_exceeded", "1 if SRAM errors have passed NVIDIA's threshold.")
 REPAIRS_PENDING = Metric("hbm_repair_pending", "1 if the repair of this kind of unit waits for a reset.")
 RETIRED_PAGES = Metric("hbm_retired_pages", "Pages retired in the GPU's life, by the kind of error.")
+
+
+class Memory(Struct):
+    records: list[Record] = []
 
 
 async def probe(context: Context, settings: Settings) -> Gpus:

@@ -24,13 +24,6 @@ class Settings(GpuSettings, frozen=True):
     expected_links: Count | None = None
 
 
-class Memory(Struct):
-    # The most links seen up, by model and address. A dead switch takes as many from every GPU.
-    most_links: dict[str, dict[str, int]] = {}
-    in_rack: list[str] = []  # the GPUs that have been in a fabric that spans nodes
-    records: list[Record] = []
-
-
 _MANAGER = "Look at the fabric manager: nvidia-fabricmanager on this node, or NMX on the rack's switches."
 _DETACHED = f"{_MANAGER} If the tray left its rack on purpose, run healthctl clear nvlink."
 
@@ -96,6 +89,13 @@ _WRONG_CONFIGURATIONS = {
     8: "invalid GPU state",
     9: "fabric out of sync",
 }
+
+
+class Memory(Struct):
+    # The most links seen up, by model and address. A dead switch takes as many from every GPU.
+    most_links: dict[str, dict[str, int]] = {}
+    in_rack: list[str] = []  # the GPUs that have been in a fabric that spans nodes
+    records: list[Record] = []
 
 
 async def probe(context: Context, settings: Settings) -> Gpus:

@@ -27,7 +27,7 @@ from checks import (
     ProbeError,
     Summary,
 )
-from checks.nvme.probe import Settings as NvmeSettings
+from checks.nvme.settings import Settings as NvmeSettings
 from checks.readers import fio
 from checks.readers.nvme.controllers import (
     Absent,
@@ -41,6 +41,18 @@ Floor = Annotated[float, Meta(gt=0, le=1e9)]
 
 _SLACK_SECONDS = 75.0  # the driver resets a silent drive after 30 s, and only then fails the read
 _SEQUENTIAL, _RANDOM = "sequential", "random"
+
+
+class Settings(BaseSettings, frozen=True):
+    devices: tuple[str, ...] = ()
+    min_read_mb_per_second: Floor | None = None
+    min_read_iops: Floor | None = None
+    runtime_seconds: Annotated[float, Meta(ge=0.1, le=86400)] = 15
+    random_jobs: Annotated[int, Meta(ge=1, le=256)] = 8
+
+    def __post_init__(self) -> None:
+        require_lasting_names(self.devices)
+
 
 CODE = Code("NVME_FIO_FAILED")
 READ_ERROR = CODE.reason(
@@ -70,17 +82,6 @@ MISSING = CODE.reason(
 
 BANDWIDTH = Metric("nvme_fio_read_bytes_per_second", "Sequential read bandwidth in the last run.")
 IOPS = Metric("nvme_fio_reads_per_second", "Random 4 KiB reads in the last run.")
-
-
-class Settings(BaseSettings, frozen=True):
-    devices: tuple[str, ...] = ()
-    min_read_mb_per_second: Floor | None = None
-    min_read_iops: Floor | None = None
-    runtime_seconds: Annotated[float, Meta(ge=0.1, le=86400)] = 15
-    random_jobs: Annotated[int, Meta(ge=1, le=256)] = 8
-
-    def __post_init__(self) -> None:
-        require_lasting_names(self.devices)
 
 
 class Drive(Struct):

@@ -10,7 +10,7 @@ from checks.all_reduce.judge import judge
 from checks.all_reduce.probe import probe
 from checks.all_reduce.reasons import CODE
 from checks.all_reduce.settings import Settings
-from checks.gpu.probe import Settings as GpuCheckSettings
+from checks.gpu.settings import Settings as GpuCheckSettings
 
 _TIMEOUT_SECONDS = 180.0
 

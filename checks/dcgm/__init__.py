@@ -2,7 +2,8 @@
 
 from checks import NO_RESULT, Active, Case, Check, Code, Finding, Judgement, Metric, Summary
 from checks.dcgm.output import Diagnosis, Problem, Result, canonical, parse
-from checks.dcgm.probe import Observation, Settings, probe
+from checks.dcgm.probe import Observation, probe
+from checks.dcgm.settings import Settings
 
 _TIMEOUT_SECONDS = {1: 300.0, 2: 1200.0, 3: 5400.0, 4: 18000.0}
 

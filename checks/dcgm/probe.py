@@ -4,28 +4,16 @@ import math
 import os
 import signal
 import time
-from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from checks import MISCONFIGURED, BaseSettings, Context, Outcome, ProbeError, Step
+from checks import MISCONFIGURED, Context, Outcome, ProbeError, Step
+from checks.dcgm.settings import Settings
 from checks.readers.pci import nvidia_gpus
 
 _PR_SET_PDEATHSIG = 1
 _ABORT_SECONDS = 60  # dcgmi itself waits 25 s for a diagnostic to stop
 _OUTPUT_BYTES = 4 << 20
-
-
-class Settings(BaseSettings, frozen=True):
-    level: Literal[1, 2, 3, 4] = 3
-    require_tests: tuple[Annotated[str, Meta(min_length=1)], ...] | None = None
-    parameters: tuple[Annotated[str, Meta(pattern=r"^[^;=\x00]+\.[^;=\x00]+=[^;\x00]*$")], ...] = ()
-
-    @property
-    def required_tests(self) -> tuple[str, ...]:
-        if self.require_tests is not None:
-            return self.require_tests
-        return ("eud", "nvbandwidth") if self.level == 4 else ()
 
 
 class Said(Struct, frozen=True):

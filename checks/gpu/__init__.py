@@ -2,8 +2,9 @@
 
 from checks import Check
 from checks.gpu.judge import Memory, judge
-from checks.gpu.probe import Settings, probe
+from checks.gpu.probe import probe
 from checks.gpu.reasons import CODE
+from checks.gpu.settings import Settings
 from checks.readers.nvml import read_gpus
 
 CHECK = Check(

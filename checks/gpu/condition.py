@@ -3,12 +3,23 @@
 from collections.abc import Iterator
 from typing import Any
 
-from checks import Case, Finding, Reason, Sample
+from checks import Case, Finding, Metric, Reason, Sample
 from checks.gpu import reasons
-from checks.gpu.probe import Settings
+from checks.gpu.settings import Settings
 from checks.readers.nvml import Gpu
 from checks.readers.nvml.judging import blame, gauges
 from checks.readers.timers import Timers
+
+INFO = Metric("gpu_info", "Always 1; the labels identify the GPU and its driver.")
+TEMPERATURE = Metric("gpu_temperature_celsius", "The temperature of the GPU's core.")
+MEMORY_TEMPERATURE = Metric("gpu_memory_temperature_celsius", "The temperature of the GPU's memory.")
+CLOCKS_HELD = Metric("gpu_clocks_held", "1 while this cause keeps the GPU's clocks down.")
+RECOVERY = Metric("gpu_recovery_action", "NVML's number for the recovery that the GPU needs; 0 is none.")
+MIG = Metric("gpu_mig_enabled", "1 if the GPU is in MIG mode.")
+PROCESSES = Metric("gpu_processes", "Compute processes that hold the GPU.")
+PCIE_LANES = Metric("gpu_pcie_lanes", "The current width of the PCIe link.")
+PCIE_GENERATION = Metric("gpu_pcie_generation", "The current generation of the PCIe link.")
+PCIE_REPLAYS = Metric("gpu_pcie_replays_total", "PCIe packets sent again.", "counter")
 
 # What each recovery action asks for, and whether a reset or reboot is the way to give it.
 _RECOVERIES = {
@@ -100,18 +111,18 @@ def samples(gpu: Gpu) -> Iterator[Sample]:
         "model": gpu.name,
         "driver_version": gpu.driver_version,
     }
-    yield reasons.INFO(1, gpu=gpu.address, **{k: "" if v is None else str(v) for k, v in labels.items()})
+    yield INFO(1, gpu=gpu.address, **{k: "" if v is None else str(v) for k, v in labels.items()})
     readings = [
-        (reasons.TEMPERATURE, gpu.temperature),
-        (reasons.MEMORY_TEMPERATURE, gpu.memory_temperature or None),  # 0 where there is no sensor
-        (reasons.RECOVERY, gpu.recovery_action),
-        (reasons.MIG, gpu.mig),
-        (reasons.PROCESSES, None if gpu.pids is None else len(gpu.pids)),
-        (reasons.PCIE_LANES, gpu.pcie_width),
-        (reasons.PCIE_GENERATION, gpu.pcie_generation),
-        (reasons.PCIE_REPLAYS, gpu.pcie_replays),
+        (TEMPERATURE, gpu.temperature),
+        (MEMORY_TEMPERATURE, gpu.memory_temperature or None),  # 0 where there is no sensor
+        (RECOVERY, gpu.recovery_action),
+        (MIG, gpu.mig),
+        (PROCESSES, None if gpu.pids is None else len(gpu.pids)),
+        (PCIE_LANES, gpu.pcie_width),
+        (PCIE_GENERATION, gpu.pcie_generation),
+        (PCIE_REPLAYS, gpu.pcie_replays),
     ]
     yield from gauges(gpu, readings)
     if gpu.clock_events is not None:
         for bit, cause in _CAUSES.items():
-            yield reasons.CLOCKS_HELD(bool(gpu.clock_events & bit), gpu=gpu.address, cause=cause)
+            yield CLOCKS_HELD(bool(gpu.clock_events & bit), gpu=gpu.address, cause=cause)

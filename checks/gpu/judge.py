@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from msgspec import Struct, field
 
-from checks import Case, Finding, Judgement, Outcome, Remember, Skip, Summary
+from checks import Case, Finding, Judgement, Metric, Outcome, Remember, Skip, Summary
 from checks.gpu import condition, reasons
-from checks.gpu.probe import Observation, Settings
+from checks.gpu.probe import Observation
+from checks.gpu.settings import Settings
 from checks.readers.nvml import Gpu, Gpus, Return
 from checks.readers.nvml.judging import (
     ALL_IGNORED,
@@ -20,6 +21,9 @@ from checks.readers.nvml.judging import (
 from checks.readers.nvml.offenders import Record, escalate, track_offenders
 from checks.readers.nvml.readings import INIT_STEP, Identity
 from checks.readers.timers import Timers
+
+PRESENT = Metric("gpus_present", "GPUs on the PCI bus.")
+EXPECTED = Metric("gpus_expected", "GPUs that should be on the PCI bus.")
 
 
 class Memory(Struct):
@@ -71,8 +75,8 @@ def judge(case: GpuCase) -> Judgement:
     if not (outcomes or expected):
         yield Skip(ALL_IGNORED if case.observation.gpus else NO_GPU)
         return
-    yield reasons.PRESENT(len(outcomes))
-    yield reasons.EXPECTED(expected)
+    yield PRESENT(len(outcomes))
+    yield EXPECTED(expected)
     for gpu in gpus:
         yield from condition.samples(gpu)
     if gpus:

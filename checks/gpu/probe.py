@@ -1,22 +1,12 @@
 """The shared NVML reading, and the job behind each process that holds a GPU."""
 
-from typing import Annotated, Literal
+from msgspec import Struct
 
-from msgspec import Meta, Struct
-
-from checks import Context, Count, Outcome, Seconds, Step
+from checks import Context, Outcome, Step
+from checks.gpu.settings import Settings
 from checks.readers.jobs import job_of
 from checks.readers.nvml import Gpus, observe_gpus
-from checks.readers.nvml.judging import GpuSettings, readable
-
-
-class Settings(GpuSettings, frozen=True):
-    expected_count: Count | None = None
-    expected_pcie_width: Literal[1, 2, 4, 8, 16] | None = None
-    max_temperature_celsius: Annotated[int, Meta(ge=1, le=150)] | None = None
-    hung_seconds: Seconds = 60
-    lasting_seconds: Seconds = 120
-    leftover_grace_seconds: Annotated[float, Meta(ge=0, le=86400)] = 60
+from checks.readers.nvml.judging import readable
 
 
 class Observation(Struct):

@@ -1,6 +1,6 @@
-"""The reasons and metrics of the gpu check."""
+"""What can be wrong with a GPU or its driver."""
 
-from checks import Code, Metric
+from checks import Code
 from checks.readers.nvml.offenders import declare_offender
 
 CODE = Code("GPU_UNHEALTHY")
@@ -68,16 +68,3 @@ LEFTOVER_PROCESS = CODE.reason(
     action="Kill the process. If it will not die, reboot the node.",
 )
 REPEAT_OFFENDER = declare_offender(CODE)
-
-PRESENT = Metric("gpus_present", "GPUs on the PCI bus.")
-EXPECTED = Metric("gpus_expected", "GPUs that should be on the PCI bus.")
-INFO = Metric("gpu_info", "Always 1; the labels identify the GPU and its driver.")
-TEMPERATURE = Metric("gpu_temperature_celsius", "The temperature of the GPU's core.")
-MEMORY_TEMPERATURE = Metric("gpu_memory_temperature_celsius", "The temperature of the GPU's memory.")
-CLOCKS_HELD = Metric("gpu_clocks_held", "1 while this cause keeps the GPU's clocks down.")
-RECOVERY = Metric("gpu_recovery_action", "NVML's number for the recovery that the GPU needs; 0 is none.")
-MIG = Metric("gpu_mig_enabled", "1 if the GPU is in MIG mode.")
-PROCESSES = Metric("gpu_processes", "Compute processes that hold the GPU.")
-PCIE_LANES = Metric("gpu_pcie_lanes", "The current width of the PCIe link.")
-PCIE_GENERATION = Metric("gpu_pcie_generation", "The current generation of the PCIe link.")
-PCIE_REPLAYS = Metric("gpu_pcie_replays_total", "PCIe packets sent again.", "counter")

@@ -1,4 +1,4 @@
-"""What a site can ask of the host. Every part is optional."""
+"""The keys of `[checks.host]`. Every part is optional."""
 
 import re
 from typing import Annotated

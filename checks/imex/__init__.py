@@ -1,8 +1,10 @@
 """IMEX, the daemon through which the trays of a multi-node NVLink rack share GPU memory."""
 
 from checks import Check
-from checks.imex.judge import CODE, Memory, judge
-from checks.imex.probe import Settings, probe
+from checks.imex.judge import Memory, judge
+from checks.imex.probe import probe
+from checks.imex.reasons import CODE
+from checks.imex.settings import Settings
 from checks.readers.nvml import read_gpus
 
 CHECK = Check(

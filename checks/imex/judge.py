@@ -10,7 +10,6 @@ from checks import (
     MISCONFIGURED,
     NO_RESULT,
     Case,
-    Code,
     Finding,
     Judgement,
     Metric,
@@ -19,68 +18,21 @@ from checks import (
     Skip,
     Summary,
 )
+from checks.imex import reasons
 from checks.imex.domain import cut_off_from, find_local, listed, mismatch, outvoted_by, troubles
 from checks.imex.host import Host
 from checks.imex.output import READY, UNAVAILABLE, Domain, parse_domain, parse_state
-from checks.imex.probe import Observation, Settings, System, is_ready
+from checks.imex.probe import Observation, System, is_ready
+from checks.imex.settings import Settings
 from checks.readers.nvml.judging import NO_GPU
 from checks.readers.timers import Timers
 
 SERVICE = "nvidia-imex"
-_LOG = "Read /var/log/nvidia-imex.log"
-
-CODE = Code("IMEX_NOT_READY")
-STOPPED = CODE.reason(
-    "STOPPED",
-    "The IMEX daemon is not running.",
-    action="Run systemctl enable --now nvidia-imex. If each job starts its own daemon, set mode to per_job.",
-)
-STARTING = CODE.reason(
-    "STARTING",
-    "The daemon runs but is not ready yet, within start_grace_seconds.",
-    action="Wait.",
-    status="warn",
-)
-STUCK = CODE.reason(
-    "STUCK",
-    "The daemon runs but has not become ready within start_grace_seconds.",
-    action=f"{_LOG}, then run systemctl restart nvidia-imex.",
-)
-VERSION_MISMATCH = CODE.reason(
-    "VERSION_MISMATCH",
-    "Most of the domain refuses this tray's IMEX version.",
-    action="Install the driver and IMEX version that the rest of the rack runs.",
-)
-NODE_LIST_MISMATCH = CODE.reason(
-    "NODE_LIST_MISMATCH",
-    "Most of the domain has another node list than this tray.",
-    action="Copy nodes_config.cfg from a healthy tray, then run systemctl restart nvidia-imex.",
-)
-AUTHENTICATION = CODE.reason(
-    "AUTHENTICATION",
-    "Most of the domain cannot authenticate with this tray.",
-    action=f"{_LOG}, and correct this tray's keys or certificates.",
-)
-ISOLATED = CODE.reason(
-    "ISOLATED",
-    "For start_grace_seconds this tray has reached none of its peers, while they reach one another.",
-    action="Look at this tray's network and firewall for IMEX's SERVER_PORT.",
-)
-DOMAIN_DEGRADED = CODE.reason(
-    "DOMAIN_DEGRADED",
-    "This tray's daemon is ready, but other trays are down or do not connect.",
-    action="Look at the trays in the detail. This one can take jobs that avoid them.",
-    status="warn",
-    scope="shared",
-)
-DOMAIN_UNKNOWN = CODE.reason(
-    "DOMAIN_UNKNOWN",
-    "This tray's daemon is ready, but the domain could not be listed. A dead peer can cause that.",
-    action="Run nvidia-imex-ctl -N and read what it says.",
-    status="warn",
-    scope="shared",
-)
-_REFUSALS = {"version": VERSION_MISMATCH, "node list": NODE_LIST_MISMATCH, "authentication": AUTHENTICATION}
+_REFUSALS = {
+    "version": reasons.VERSION_MISMATCH,
+    "node list": reasons.NODE_LIST_MISMATCH,
+    "authentication": reasons.AUTHENTICATION,
+}
 
 DAEMON_READY = Metric("imex_ready", "1 if the local daemon answers READY.")
 DOMAIN_UP = Metric("imex_domain_up", "1 if every node of the domain is ready and connected.")
@@ -165,7 +117,7 @@ def _judge_silence(case: ImexCase, daemon: Outcome[Any], host: Host) -> Finding:
     if daemon.exit_code == 0 and parse_state(daemon.stdout) is None and not re.search("(?i)fail", output):
         return NO_RESULT(SERVICE, said)
     if not host.daemon_running:
-        return STOPPED(SERVICE, f"the daemon is not running: {said}")
+        return reasons.STOPPED(SERVICE, f"the daemon is not running: {said}")
     if host.command_service is None:
         doubt = f"{settings.config_path} does not set IMEX_CMD_ENABLED=1"
         return MISCONFIGURED(SERVICE, f"the daemon runs but cannot be asked, and {doubt}: {said}")
@@ -176,9 +128,9 @@ def _starting(case: ImexCase, what: str, *, on_peers: bool = False) -> Finding:
     """Only READY resets the timer, so a daemon that keeps restarting runs out of grace too."""
     seconds = case.memory.timers.advance(case, {"starting": 0})["starting"]
     if seconds < case.settings.start_grace_seconds:
-        return STARTING(SERVICE, f"the daemon {what}")
+        return reasons.STARTING(SERVICE, f"the daemon {what}")
     detail = f"the daemon {what}, not ready after {seconds:.0f} s"
-    return STUCK(SERVICE, detail, scope="shared" if on_peers else "node")
+    return reasons.STUCK(SERVICE, detail, scope="shared" if on_peers else "node")
 
 
 def _judge_domain(case: ImexCase) -> Judgement:
@@ -186,7 +138,7 @@ def _judge_domain(case: ImexCase) -> Judgement:
     domain = parse_domain(listing.stdout) if listing and listing.end == "done" else None
     if domain is None:
         case.memory.timers.advance(case, {})
-        yield DOMAIN_UNKNOWN("domain", f"{case.settings.ctl_path} -N {_quote(listing)}")
+        yield reasons.DOMAIN_UNKNOWN("domain", f"{case.settings.ctl_path} -N {_quote(listing)}")
         return
     local = find_local(domain, host.value.names if host and host.value else ())
     wrong = troubles(domain, local)
@@ -199,7 +151,7 @@ def _judge_domain(case: ImexCase) -> Judgement:
         yield fault
     elif not up:
         state = "" if domain.state in ("UP", "") else f"the domain is {domain.state}, "
-        yield DOMAIN_DEGRADED("domain", "; ".join([state + tally, *wrong]))
+        yield reasons.DOMAIN_DEGRADED("domain", "; ".join([state + tally, *wrong]))
 
 
 def _own_fault(case: ImexCase, domain: Domain, local: int | None) -> Finding | None:
@@ -214,7 +166,9 @@ def _own_fault(case: ImexCase, domain: Domain, local: int | None) -> Finding | N
         detail = f"{len(rivals)} peers refuse this tray's {refusal}{versions}: {listed(domain, rivals)}"
         return _REFUSALS[refusal](SERVICE, detail)
     if unreached and lasted["isolated"] >= case.settings.start_grace_seconds:
-        return ISOLATED(SERVICE, f"this tray reaches none of its ready peers: {listed(domain, unreached)}")
+        return reasons.ISOLATED(
+            SERVICE, f"this tray reaches none of its ready peers: {listed(domain, unreached)}"
+        )
     return None
 
 

@@ -1,27 +1,18 @@
 """Asks nvidia-imex-ctl about the local daemon and the domain, on the systems that have one."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from checks import AbsolutePath, BaseSettings, Context, Outcome, Seconds
+from checks import Context, Outcome
 from checks.imex.domain import find_local, troubles
 from checks.imex.host import Host, Where, inspect_host
 from checks.imex.output import READY, parse_domain, parse_state
+from checks.imex.settings import DEFAULT_CONFIG, Settings
 from checks.readers.nvml import Gpus, observe_gpus, read_gpus
 from checks.readers.nvml.judging import readable
 
-DEFAULT_CONFIG = "/etc/nvidia-imex/config.cfg"
-
 System = Literal["multi_node", "single_node", "no_gpu", "unknown"]
-
-
-class Settings(BaseSettings, frozen=True):
-    mode: Literal["auto", "always_on", "per_job"] = "auto"
-    ctl_path: Annotated[str, Meta(pattern=r"^[^\x00]+$")] = "nvidia-imex-ctl"
-    config_path: AbsolutePath = DEFAULT_CONFIG
-    start_grace_seconds: Annotated[float, Meta(ge=0, le=86400)] = 120
-    query_timeout_seconds: Seconds = 5
 
 
 class Observation(Struct):

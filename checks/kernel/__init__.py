@@ -23,12 +23,11 @@ from checks import (
     Summary,
     require_pattern,
 )
-from checks.kernel.rules import CODE, NFS_IS_BACK, RECORDS_LOST, classify
+from checks.kernel.reasons import CODE, RECORDS_LOST
+from checks.kernel.rules import NFS_IS_BACK, classify
 from checks.readers.kernel_events import Entry, Events, Kind, Ledger, Tally, coverage, incidents
 
 _MAX_SUBJECT = 100
-
-FAULTS = Metric("kernel_faults_total", "Faults in this boot's kernel log; a burst counts once.", "counter")
 
 
 class Pattern(BaseSettings, frozen=True):
@@ -57,6 +56,9 @@ class Settings(BaseSettings, frozen=True):
         names = [rule.reason for rule in self.patterns]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"patterns has reason {twice} twice; join the two patterns with |")
+
+
+FAULTS = Metric("kernel_faults_total", "Faults in this boot's kernel log; a burst counts once.", "counter")
 
 
 class HostDigest:

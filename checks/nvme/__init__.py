@@ -2,8 +2,9 @@
 
 from checks import Check
 from checks.nvme.judge import Memory, judge
-from checks.nvme.probe import Settings, probe
+from checks.nvme.probe import probe
 from checks.nvme.reasons import CODE
+from checks.nvme.settings import Settings
 
 CHECK = Check(
     description="NVMe drives are present and healthy by their SMART log",

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from checks import MISCONFIGURED, Case, Finding, Judgement, Remember, Skip, Summary
 from checks.nvme import metrics, reasons
-from checks.nvme.probe import Drive, Health, Observation, Refused, Settings
+from checks.nvme.probe import Drive, Health, Observation, Refused
+from checks.nvme.settings import Settings
 from checks.nvme.smart import judge_log
 from checks.readers.nvme.admin import Refusal, unanswered
 from checks.readers.nvme.controllers import Controller

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from checks import Finding, Reason
 from checks.nvme import reasons
 from checks.nvme.metrics import celsius
-from checks.nvme.probe import Health, Settings
+from checks.nvme.probe import Health
+from checks.nvme.settings import Settings
 from checks.readers.nvme.controllers import Controller
 from checks.readers.nvme.pages import Smart
 

@@ -3,8 +3,9 @@
 import os
 
 from checks import MISCONFIGURED, TIMEOUT, Active, Case, Check, Code, Finding, Judgement, Metric, Summary
-from checks.nvme_selftest.probe import Observation, Settings, Trial, probe, timeout_for
+from checks.nvme_selftest.probe import Observation, Trial, probe, timeout_for
 from checks.nvme_selftest.proof import kind, our_entry
+from checks.nvme_selftest.settings import Settings
 from checks.readers.nvme.admin import INVALID_OPCODE, SELF_TEST_IN_PROGRESS, Refusal, unanswered
 from checks.readers.nvme.pages import SelfTestEntry, decode_self_test_log
 

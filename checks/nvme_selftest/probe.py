@@ -4,40 +4,18 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from checks import MISCONFIGURED, BaseSettings, Context, Outcome, ProbeError, Seconds
+from checks import MISCONFIGURED, Context, Outcome, ProbeError
 from checks.nvme_selftest.commands import Order, Reply, look, start
 from checks.nvme_selftest.proof import CODES, Attempt, Snapshot, our_entry, untouched
-from checks.readers.nvme.controllers import (
-    Absent,
-    Controller,
-    find_configured,
-    list_controllers,
-    require_lasting_names,
-)
+from checks.nvme_selftest.settings import Settings
+from checks.readers.nvme.controllers import Absent, Controller, find_configured, list_controllers
 from checks.readers.nvme.pages import Identity, decode_self_test_log
 
-_DEFAULT_WAIT_MINUTES = {"short": 10, "extended": 360}
 _RESUME_SECONDS = 3600
 _PATIENCE = 3  # polls in a row that may hang, or show an ended test with no entry
-
-
-class Settings(BaseSettings, frozen=True):
-    devices: tuple[str, ...] = ()
-    test_length: Literal["short", "extended"] = "short"
-    max_wait_minutes: Annotated[float, Meta(gt=0, le=7 * 24 * 60)] | None = None
-    poll_seconds: Annotated[float, Meta(gt=0, le=600)] = 5
-    probe_timeout_seconds: Seconds = 10
-
-    def __post_init__(self) -> None:
-        require_lasting_names(self.devices)
-
-    @property
-    def wait_seconds(self) -> float:
-        return 60 * (self.max_wait_minutes or _DEFAULT_WAIT_MINUTES[self.test_length])
 
 
 class Trial(Struct):

@@ -3,8 +3,9 @@
 from checks import Check
 from checks.rdma.history import Memory
 from checks.rdma.judge import judge
-from checks.rdma.probe import Settings, probe
+from checks.rdma.probe import probe
 from checks.rdma.reasons import CODE
+from checks.rdma.settings import Settings
 
 CHECK = Check(
     description="InfiniBand and RoCE ports are active, at speed and steady",

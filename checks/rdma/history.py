@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from checks import Finding
-from checks.rdma.probe import Settings
 from checks.rdma.reasons import CEILINGS, COUNTER_SATURATED, DROP_COUNTERS, ERROR_COUNTERS, FLAPPING
+from checks.rdma.settings import Settings
 from checks.readers.rdma import Port
 
 _HOUR = 3600

@@ -7,7 +7,8 @@ from msgspec import Struct
 from checks import NO_RESULT, Case, Finding, Judgement, Metric, Remember, Sample, Skip, Summary
 from checks.rdma import history, reasons
 from checks.rdma.history import Memory, Record
-from checks.rdma.probe import Observation, Settings
+from checks.rdma.probe import Observation
+from checks.rdma.settings import Settings
 from checks.readers.rdma import Device, Port
 
 ACTIVE = Metric("rdma_port_active", "Whether a watched port is active.")

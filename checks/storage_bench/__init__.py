@@ -31,6 +31,23 @@ from checks.vast.settings import Settings as MountSettings
 
 Floor = Annotated[float, Meta(gt=0, le=1e9)]
 
+
+class Settings(BaseSettings, frozen=True):
+    data_dir: AbsolutePath | None = None
+    tool: Literal["auto", "elbencho", "fio"] = "auto"
+    threads: Annotated[int, Meta(ge=1, le=256)] = 32
+    file_mib: Annotated[int, Meta(ge=BLOCK_MIB, le=1 << 20, multiple_of=BLOCK_MIB)] = 512
+    min_write_mb_per_second: Floor | None = None
+    min_read_mb_per_second: Floor | None = None
+    mount: MountSettings | None = None  # by default, those of the mount's own check
+
+    @property
+    def precondition(self) -> MountSettings:
+        mount = self.mount or MountSettings()
+        paths = (*mount.require_paths_on_mount, self.data_dir or ".")
+        return structs.replace(mount, require_paths_on_mount=paths)
+
+
 CODE = Code("STORAGE_BENCH_FAILED")
 _SLOW_ACTION = (
     "Run it on this node alone. If it is still slow, check the node's storage links and mount options."
@@ -52,22 +69,6 @@ RATES = {
     "write": Metric("storage_bench_write_bytes_per_second", "Write throughput in the last run."),
     "read": Metric("storage_bench_read_bytes_per_second", "Read throughput in the last run."),
 }
-
-
-class Settings(BaseSettings, frozen=True):
-    data_dir: AbsolutePath | None = None
-    tool: Literal["auto", "elbencho", "fio"] = "auto"
-    threads: Annotated[int, Meta(ge=1, le=256)] = 32
-    file_mib: Annotated[int, Meta(ge=BLOCK_MIB, le=1 << 20, multiple_of=BLOCK_MIB)] = 512
-    min_write_mb_per_second: Floor | None = None
-    min_read_mb_per_second: Floor | None = None
-    mount: MountSettings | None = None  # by default, those of the mount's own check
-
-    @property
-    def precondition(self) -> MountSettings:
-        mount = self.mount or MountSettings()
-        paths = (*mount.require_paths_on_mount, self.data_dir or ".")
-        return structs.replace(mount, require_paths_on_mount=paths)
 
 
 class Observation(Struct):

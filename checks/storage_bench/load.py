@@ -10,7 +10,7 @@ from checks import MISCONFIGURED, NO_RESULT, ProbeError, Step
 from checks.readers.mounts import Mount, mount_holding, read_table
 from checks.storage_bench import tools
 from checks.storage_bench.tools import MIB, Phase
-from checks.vast.settings import WRONG_FILESYSTEM
+from checks.vast.reasons import WRONG_FILESYSTEM
 from checks.vast.visit import become, create_new
 
 

@@ -5,7 +5,7 @@ from msgspec import Struct
 from checks import NO_RESULT, Case, Check, Context, Finding, Judgement, Metric, Outcome, Summary
 from checks.readers.mounts import Mount, MountTableError, mount_holding, read_table
 from checks.vast.peers import Peers
-from checks.vast.settings import (
+from checks.vast.reasons import (
     CODE,
     FINDMNT_FAILED,
     HUNG,
@@ -13,9 +13,8 @@ from checks.vast.settings import (
     NOT_USABLE,
     TRANSPORT_DEGRADED,
     WRONG_FILESYSTEM,
-    Settings,
-    identify,
 )
+from checks.vast.settings import Settings, identify
 from checks.vast.visit import LOCAL_STAGES, Visit, count_peers, visit
 
 GIB = 1 << 30

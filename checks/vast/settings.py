@@ -1,4 +1,4 @@
-"""What a site expects of its mount, and the ways in which it can fall short."""
+"""The keys of `[checks.vast]`, and whether a mount is the one that they describe."""
 
 import os
 import re
@@ -6,8 +6,9 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from checks import AbsolutePath, BaseSettings, Code, Count, Finding, Seconds, require_pattern
+from checks import AbsolutePath, BaseSettings, Count, Finding, Seconds, require_pattern
 from checks.readers.mounts import Mount, normal
+from checks.vast.reasons import NOT_MOUNTED, WRONG_FILESYSTEM
 
 Text = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$")]
 
@@ -33,49 +34,6 @@ class Settings(BaseSettings, frozen=True):
     def below(self, path: str) -> str:
         """A relative path is taken from the mount point."""
         return self.point if path == "." else os.path.join(self.point, path)
-
-
-CODE = Code("VAST_NOT_READY")
-NOT_MOUNTED = CODE.reason(
-    "NOT_MOUNTED",
-    "The path is not a mount of its own, so writes would land on another file system.",
-    action="Mount it. If that fails, see the mount or automount unit's journal.",
-)
-WRONG_FILESYSTEM = CODE.reason(
-    "WRONG_FILESYSTEM",
-    "Another type or export is mounted there, a required path leads elsewhere, or the mount was replaced.",
-    action="Compare findmnt with the check's settings, and remove the stray mount or symlink.",
-)
-TRANSPORT_DEGRADED = CODE.reason(
-    "TRANSPORT_DEGRADED",
-    "The mount is connected to fewer servers than min_established_peers.",
-    action="Check the storage network and the servers' addresses. On many nodes at once, call storage.",
-    scope="shared",
-)
-NOT_USABLE = CODE.reason(
-    "NOT_USABLE",
-    "The job user cannot create, write, sync, read back and delete a file, or the mount is read-only or stale.",
-    action="Check the export's and the folder's permissions for probe_user. Remount if it is stale or read-only.",
-)
-NO_SPACE = CODE.reason(
-    "NO_SPACE",
-    "Free space is below min_free_gib, or a write met a full share or a quota.",
-    action="Free space on the share or raise the quota. The node itself is sound.",
-    scope="shared",
-)
-HUNG = CODE.reason(
-    "HUNG",
-    "The mount gave no answer within probe_timeout_seconds.",
-    action="On many nodes, call storage. On one, check its network, then remount with umount -l and mount.",
-    scope="shared",
-)
-FINDMNT_FAILED = CODE.reason(
-    "FINDMNT_FAILED",
-    "The mount table cannot be read or parsed, so there is no verdict on the mount.",
-    action="Check that /proc is mounted for the agent, and paths.procfs.",
-    status="error",
-    scope="agent",
-)
 
 
 def identify(settings: Settings, point: str, mount: Mount | None) -> Finding | None:

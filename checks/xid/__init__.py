@@ -25,22 +25,23 @@ from checks.readers.nvml import read_gpus
 from checks.readers.nvml.judging import NO_GPU, GpuSettings
 from checks.readers.nvml.offenders import escalate, track_offenders
 from checks.readers.pci import nvidia_gpus
-from checks.xid import codes
-from checks.xid.codes import FALLEN_OFF_BUS, FOLLOW_ONS, SXID, XID
+from checks.xid import reasons
 from checks.xid.digest import DriverDigest, DriverLog
 from checks.xid.memory import Memory, Reading
+from checks.xid.reasons import FALLEN_OFF_BUS, FOLLOW_ONS, SXID, XID
 
 # NVML only adds to the verdict, and it hangs on the very GPUs that log faults.
 _NVML_PATIENCE_SECONDS = 1.0
+
+
+class Settings(GpuSettings, frozen=True):
+    warn_for_seconds: Seconds = 86400
+
 
 XIDS = Metric(
     "xid_errors_total", "Xids and unnumbered GPU faults in this boot; a burst counts once.", "counter"
 )
 SXIDS = Metric("sxid_errors_total", "NVSwitch errors in this boot; a burst counts once.", "counter")
-
-
-class Settings(GpuSettings, frozen=True):
-    warn_for_seconds: Seconds = 86400
 
 
 class Observation(Struct):
@@ -80,14 +81,14 @@ def judge(case: XidCase) -> Judgement:
     _update(case)
     faults = _faults(case)
     gpus = map(memory.identity, memory.gpus.keys() | case.observation.readings.keys())
-    offenders = track_offenders(case, memory.records, codes.REPEAT_OFFENDER, gpus, _offences(faults))
+    offenders = track_offenders(case, memory.records, reasons.REPEAT_OFFENDER, gpus, _offences(faults))
     yield Remember(memory)
 
     if not (case.named or case.observation.has_gpus or memory.ledger.entries or offenders):
         yield Skip(NO_GPU)
         return
     yield from escalate(offenders, [*faults, *_pending_recoveries(case, faults)])
-    yield from memory.ledger.losses(case, codes.RECORDS_LOST, case.settings.warn_for_seconds)
+    yield from memory.ledger.losses(case, reasons.RECORDS_LOST, case.settings.warn_for_seconds)
     if log.error:
         yield NO_RESULT("", f"cannot see Xids: {log.error}")
     else:
@@ -127,12 +128,12 @@ def _faults(case: XidCase) -> list[Finding]:
 
 def _describe(case: XidCase, entry: Entry) -> Finding:
     kind = entry.event.kind
-    remedy = codes.remedy(kind.code, kind.reason, kind.status)
+    remedy = reasons.remedy(kind.code, kind.reason, kind.status)
     evidence = entry.evidence(case.observation.log.saved)
     if kind.code == SXID.name:
         detail = f"NVSwitch {kind.subject}: {'fatal' if kind.status == 'fail' else 'non-fatal'} error"
     elif kind.reason.isdigit():
-        detail = f"GPU {kind.subject}: {codes.HEADLINES.get(kind.reason, 'Unknown Xid')}"
+        detail = f"GPU {kind.subject}: {reasons.HEADLINES.get(kind.reason, 'Unknown Xid')}"
     else:
         detail = XID.reasons[kind.reason].meaning.rstrip(".")
         detail = f"GPU {kind.subject}: {detail}" if kind.subject else detail
@@ -150,7 +151,7 @@ def _pending_recoveries(case: XidCase, faults: list[Finding]) -> Iterator[Findin
         told = address in failing or case.settings.ignores(address)
         if reading.recovery_action and grave and not (outdated or told):
             what = f"has recovery action {reading.recovery_action} after Xid {grave[0]}"
-            yield codes.RECOVERY_PENDING(address, case.memory.identity(address).describe(what))
+            yield reasons.RECOVERY_PENDING(address, case.memory.identity(address).describe(what))
 
 
 def _is_all_clear(entry: Entry) -> bool:

@@ -12,7 +12,7 @@ from checks import KernelRecord, Status
 from checks.contract.subjects import pci_address
 from checks.readers.kernel_events import Events, Kind, Tally
 from checks.readers.nvml.readings import Identity
-from checks.xid.codes import (
+from checks.xid.reasons import (
     API_MISMATCH,
     FALLEN_OFF_BUS,
     INIT_FAILED,

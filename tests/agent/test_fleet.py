@@ -15,7 +15,7 @@ from agent.fleet import asking, grid, hostlist, targets
 from agent.fleet.asking import Access, CheckState, NodeReport, Objection
 from agent.fleet.folding import fold
 from checks.contract.findings import STALE, worst
-from checks.vast.settings import HUNG, NOT_MOUNTED
+from checks.vast.reasons import HUNG, NOT_MOUNTED
 from tests.node import Node
 
 

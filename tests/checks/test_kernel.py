@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checks.kernel import CHECK, HostDigest
-from checks.kernel.rules import CODE
+from checks.kernel.reasons import CODE
 from checks.testing import Bench
 from tests.checks.ring import Ring
 

@@ -9,8 +9,9 @@ import pytest
 from checks import Outcome
 from checks.nvme_selftest import CHECK
 from checks.nvme_selftest.commands import Reply
-from checks.nvme_selftest.probe import Checkpoint, Observation, Settings, Trial
+from checks.nvme_selftest.probe import Checkpoint, Observation, Trial
 from checks.nvme_selftest.proof import Attempt, Snapshot
+from checks.nvme_selftest.settings import Settings
 from checks.readers.nvme.admin import Refusal
 from checks.readers.nvme.controllers import Controller
 from checks.readers.nvme.pages import Identity
