@@ -9,7 +9,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import msgspec.inspect
 
@@ -25,7 +25,7 @@ _WORDS = r"pass(?:word|wd|phrase)|secret|token|credentials?|(?:api|access|auth|p
 _NAME = re.compile(rf"(?:{_WORDS}|(?:^|[_-])(?:pass|pw|key|auth|authorization|community)|[_-]pwd)$", re.I)
 _PASSWORD_FLAGS = ("-p", "-P", "-A", "-C", "-X")  # mysql, sshpass, ipmitool, SNMP
 _LOGIN_FLAGS = ("-u", "-U", "-a", "--user")  # curl and check_http take USER:PASSWORD
-_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+-]*[A-Za-z0-9]{20}[\w+=.-]*")
+_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?=[\w+-]*[A-Za-z0-9]{20})[\w+=.-]*")
 _VALUE = r"""([^\s"'\\,;&|]+)"""
 _IN_TEXT = re.compile(
     rf"""(?:(?:{_WORDS})(?:=["']?|\\?": ?\\?")|--(?:{_WORDS}) (?!-)|\bBearer |Authorization: Basic ){_VALUE}"""
@@ -41,6 +41,7 @@ def remove(
     checks, tables = content["checks"], content["config"].get("checks", {})
     settings = [*tables.values(), *(check["case"]["settings"] for check in checks if check["case"])]
     secrets = {*tokens, *_secrets(settings), *(v for name, v in environ.items() if _NAME.search(name))}
+    secrets |= {*map(unquote, secrets)}  # one in a URL is encoded there, and not where a tool prints it
     # A path or a device that is also an ordinary setting is no secret, and a replay needs it.
     values = {*_env_values(settings)} - {*_ordinary(settings)}
     distinct = {text for text in secrets | values if len(text) >= _SHORTEST_DISTINCT}

@@ -15,6 +15,14 @@ from tests.fuzz.targets import TARGETS
 
 
 @pytest.mark.parametrize("name", TARGETS)
+def test_every_seed_has_its_targets_property(name):
+    target, seeds = TARGETS[name]
+    assert seeds
+    for seed in seeds:
+        target(seed)
+
+
+@pytest.mark.parametrize("name", TARGETS)
 @settings(max_examples=25)
 @given(st.data(), st.integers(0, 8), st.binary(max_size=8))
 def test_no_parser_breaks_on_a_damaged_seed(name, data, cut, filler):

@@ -107,6 +107,17 @@ def test_a_secret_goes_in_any_spelling(said, left):
     assert cleaned({}, said, ['op"en sesame 42'], {"SITE_TOKEN": "xyzzy9"})[1] == left
 
 
+def test_a_password_in_a_url_goes_decoded_too():
+    command = ["curl", "https://admin:p%40ss%20word@bmc.example/"]
+    assert cleaned({"command": command}, "p@ss word was refused")[1] == "REDACTED was refused"
+
+
+def test_a_long_word_that_is_nearly_random_stays():
+    """A pattern that backtracks would take minutes over it."""
+    command = ["tool", "a1" * 65_000 + "!"]
+    assert secrets.masked(command, "command") == command
+
+
 @example(["abc"], "abc")
 @given(st.lists(st.text("-pP:=' \"\\ab;"), max_size=5), st.text("abc'\"\\ $=", min_size=1))
 def test_any_command_loses_its_password_and_keeps_its_shape(others, password):
