@@ -1,5 +1,6 @@
 """From the config's files to a checked `Config`."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from agent.config.schema import AgentTable, Config, GateTable, PathsTable, Slurm
 from agent.config.specs import NAME, build_spec, type_of
 from agent.config.tables import Tables, suggestion
 from checks.catalog import ALIASES, built_in, built_in_types
+from checks.contract.findings import CHECK_ERROR
 from checks.contract.trust import writable_by_others
 
 Document = tuple[str, dict[str, Any]]
@@ -75,6 +77,7 @@ def build(documents: list[Document], only: Sequence[str] = ()) -> Config:
             for n in resolve(only, written)
         }
         return Config(agent, paths, slurm, chosen, {}, documents)
+    _check_guard_codes(tables, slurm, list(specs.values()))
     specs = {name: spec for name, spec in specs.items() if written[name].get("enabled", True)}
     if agent.autodetect:
         for name in built_in_types():
@@ -135,6 +138,34 @@ def _is_broken_plugin(spec: Spec | None) -> bool:
     from agent import plugins
 
     return plugins.unloadable(spec.check)
+
+
+def _check_guard_codes(tables: Tables, slurm: SlurmTable, specs: list[Spec]) -> None:
+    """Any built-in check's will do, since nodes with different checks may share the table."""
+    if not slurm.guard_codes or any(not spec.check.codes for spec in specs):  # a plugin's may be unknown
+        return
+    checks = [*map(built_in, built_in_types()), *(spec.check for spec in specs)]
+    codes = [CHECK_ERROR, *(code for check in checks for code in check.codes)]
+    sites_own = {
+        f"{spec.check.codes[0].name}[{pattern.reason}]"
+        for spec in specs
+        if spec.type == "kernel"
+        for pattern in spec.settings.patterns
+    }
+    # A site's command can print codes that are declared nowhere.
+    open_ended = any(spec.type == "command" and spec.settings.format != "nagios" for spec in specs)
+    for written in slurm.guard_codes:
+        if not (parts := re.fullmatch(r"(\w+)(?:\[(\w+)\])?", written)):
+            tables.refuse("slurm.guard_codes", f"write CODE or CODE[REASON], not {written!r}")
+        name, reason = parts.groups()
+        if not (named := [code for code in codes if code.name == name]):
+            if open_ended and written == written.upper():
+                continue
+            hint = suggestion(name, sorted(code.name for code in codes))
+            tables.refuse("slurm.guard_codes", f"no check has the code {name}; {hint}")
+        if reason and written not in sites_own and not any(code.knows(reason) for code in named):
+            hint = suggestion(reason, [known for code in named for known in code.reasons])
+            tables.refuse("slurm.guard_codes", f"{name} has no reason {reason}; {hint}")
 
 
 def _check_intervals(tables: Tables, config: Config) -> None:

@@ -75,6 +75,7 @@ def _without_absent_plugins(written: dict[str, Any]) -> tuple[dict[str, Any], li
     kept = copy.deepcopy(written)
     for name in absent:
         del kept["checks"][name]
+    kept.pop("slurm", None)  # its guard_codes may be theirs, and the guard is replayed as recorded
     gate = kept.get("gates", {}).get(GATE, {})
     gate |= {
         key: [name for name in gate[key] if name not in absent] for key in ("checks", "run") if key in gate

@@ -59,7 +59,8 @@ def test_a_broken_active_plugin_is_its_own_error_and_never_runs_as_a_passive_one
     install(node, late="raise SystemExit('no licence')", dies="import os; os.abort()")
     node.configure(
         f'[checks.late]\nfolder = "{node.root}"\nload = true\n'
-        '[checks.dies]\nrequired = true\ntimeout_seconds = 900\n[gates.burn]\nrun = ["late", "dies"]'
+        '[checks.dies]\nrequired = true\ntimeout_seconds = 900\n[gates.burn]\nrun = ["late", "dies"]\n'
+        '[slurm]\nguard_codes = ["ITS_OWN"]'
     )
     [finding] = node.serve().report()["late"]["findings"]
     assert finding["detail"] == "cannot import late: SystemExit: no licence"

@@ -87,6 +87,13 @@ def test_a_check_can_be_renamed_aliased_or_disabled(write):
         ('[gates.night]\nchecks = ["dsk"]', "dsk is not an enabled check; did you mean disk?"),
         ("[gates.night]\nchecks = []", "would admit unchecked"),
         ('[gates.prolog]\nrun = ["disk"]', "disk is not an enabled active check"),
+        (
+            '[slurm]\nguard_codes = ["VAST_NOTREADY"]',
+            "no check has the code VAST_NOTREADY; did you mean VAST_NOT_",
+        ),
+        ('[slurm]\nguard_codes = ["vast_not_ready"]', "did you mean VAST_NOT_READY?"),
+        ('[slurm]\nguard_codes = ["VAST_NOT_READY[HUNGG]"]', "has no reason HUNGG; did you mean HUNG?"),
+        ('[slurm]\nguard_codes = ["VAST_NOT_READY[HUNG"]', "slurm.guard_codes: write CODE or CODE[REASON]"),
         ("checks = 3", "checks: must be a table"),
         ("[gates.Prolog]\nmax_age_seconds = 60", "no hook asks; did you mean prolog?"),
         ('[checks.vast]\nseverity = { NO_SPACE = "WARN" }', "'WARN'; use one of"),
@@ -103,6 +110,21 @@ def test_a_mistake_is_refused_with_the_file_the_key_and_a_fix(write, text, words
         load(file)
     assert str(refusal.value).startswith(f"{file}: ")
     assert words in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "code", ["VAST_NOT_READY", "XID_ERROR[999]", "COMMAND_FAILED[OURS]", "KERNEL_FAULT[EVICTED]"]
+)
+def test_the_guard_takes_a_check_that_this_node_lacks_and_a_sites_own_reason(write, code):
+    pattern = '[[checks.kernel.patterns]]\nreason = "EVICTED"\npattern = "evicted"'
+    assert load(write(f'{pattern}\n[slurm]\nguard_codes = ["{code}"]')).slurm.guard_codes == (code,)
+
+
+def test_the_guard_takes_an_undeclared_code_only_where_a_command_could_print_it(write):
+    text = '[slurm]\nguard_codes = ["BMC[PSU_LOST]"]\n[checks.command]\ncommand = ["/bin/true"]\n'
+    assert load(write(text)).slurm.guard_codes == ("BMC[PSU_LOST]",)
+    with pytest.raises(ConfigError, match="no check has the code BMC"):
+        load(write(text + 'format = "nagios"'))
 
 
 def test_a_default_timeout_is_cut_to_fit_a_short_budget(write):

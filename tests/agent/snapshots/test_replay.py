@@ -265,7 +265,7 @@ def test_a_third_partys_check_is_judged_again_where_it_is_installed(node, replay
     node.write("site/fans-1.dist-info/METADATA", "Name: fans\nVersion: 1\n")
     node.write("site/fans-1.dist-info/entry_points.txt", "[healthctl.checks]\nfans = fans\n")
     node.env["PYTHONPATH"] = str(node.root / "site")
-    node.configure("[checks.fans]")
+    node.configure('[checks.fans]\n[slurm]\nguard_codes = ["FAN[SLOW]"]')
     path = node.root / "snapshot.json"
     node.healthctl("snapshot", "--local", "-o", path)
     here = node.healthctl("check", "fans", "--set", "min_rpm=800", "--replay", path)
