@@ -49,15 +49,15 @@ def merge(folders: Sequence[str], expected: Iterable[str], tolerance: float) -> 
         problems[node] = [NO_REPORT(node, f"{node} left no result")]
     if not (found or problems):
         raise UsageError(f"there is no {FILE} in {', '.join(folders)}")
-    # A later run replaces only the stages that it was asked for, so a retest of one keeps the others.
     latest: dict[str, dict[str, tuple[str, StageResult]]] = {}
     uncovered: dict[str, set[str]] = {}
     for folder, result in sorted(found, key=lambda each: each[1].started):
         uncovered[result.node] = uncovered.get(result.node, set(result.not_covered)) & set(result.not_covered)
         for stage in result.stages:
             by_node = latest.setdefault(stage.name, {})
-            if (stage.chosen and stage.required) or result.node not in by_node:
+            if result.node not in by_node or _replaces(stage, by_node[result.node][1]):
                 by_node[result.node] = folder, stage
+                uncovered[result.node] |= {stage.name} & set(result.not_covered)
     names = sorted(latest, key=lambda name: name == AFTER)
     nodes = sorted({*uncovered, *problems}, key=_natural)
     rows = {node: Row(node, "skip", {}, problems.get(node, [])) for node in nodes}
@@ -81,28 +81,44 @@ def merge(folders: Sequence[str], expected: Iterable[str], tolerance: float) -> 
     )
 
 
+def _replaces(later: StageResult, earlier: StageResult) -> bool:
+    if not later.chosen:  # a retest of one stage keeps the others
+        return not earlier.required
+    # A node that has lost its GPUs since must neither keep their pass nor shed their failure.
+    return later.required or earlier.status != "fail"
+
+
 def _read(folders: Sequence[str]) -> tuple[list[tuple[str, NodeResult]], dict[str, list[Finding]]]:
     found: list[tuple[str, NodeResult]] = []
     problems: dict[str, list[Finding]] = {}
-    for folder in dict.fromkeys(run for given in folders for run in _runs(os.path.abspath(given), _DEPTH)):
+
+    def unreadable(folder: str, what: str, error: Exception) -> None:
+        name = os.path.basename(folder)
+        node = named[1] if (named := _FOLDER.fullmatch(name)) else name
+        why = getattr(error, "strerror", None) or error
+        problems.setdefault(node, []).append(NO_REPORT(node, f"cannot read {what}: {why}"))
+
+    def runs(folder: str, depth: int) -> Iterator[str]:
+        """Raises OSError for `folder` itself. One below it may hold later results, so it gets a row."""
+        if _FOLDER.fullmatch(os.path.basename(folder)) or FILE in (names := os.listdir(folder)):
+            yield folder
+            return
+        for path in (os.path.join(folder, name) for name in sorted(names) if depth):
+            try:
+                yield from runs(path, depth - 1)
+            except NotADirectoryError:
+                continue
+            except OSError as error:
+                if os.path.basename(path) != "lost+found":
+                    unreadable(path, path, error)
+
+    for folder in dict.fromkeys(run for given in folders for run in runs(os.path.abspath(given), _DEPTH)):
         try:
             with open(f"{folder}/{FILE}", "rb") as file:
                 found.append((folder, msgspec.json.decode(file.read(), type=NodeResult)))
         except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
-            name = os.path.basename(folder)
-            node = named[1] if (named := _FOLDER.fullmatch(name)) else name
-            why = getattr(error, "strerror", None) or error
-            problems.setdefault(node, []).append(NO_REPORT(node, f"cannot read {folder}/{FILE}: {why}"))
+            unreadable(folder, f"{folder}/{FILE}", error)
     return found, problems
-
-
-def _runs(folder: str, depth: int) -> Iterator[str]:
-    if os.path.lexists(f"{folder}/{FILE}") or _FOLDER.fullmatch(os.path.basename(folder)):
-        yield folder
-    elif depth:
-        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-            if entry.is_dir():
-                yield from _runs(entry.path, depth - 1)
 
 
 def _natural(name: str) -> list[tuple[int, str]]:

@@ -1,5 +1,7 @@
 import csv
+import errno
 import itertools
+import os
 
 import msgspec
 import pytest
@@ -74,6 +76,42 @@ def test_a_retest_replaces_only_the_stages_that_it_ran(tmp_path):
     leave(tmp_path, "n", stage("dcgm"), stage("nvme_fio", chosen=False), stage("x"))
     [row] = merge([str(tmp_path)], [], 0.1).nodes
     assert [cell.status for cell in row.stages.values()] == ["pass", "fail", "pass"]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "counts"),
+    [
+        ({}, {"required": False}, "skip"),
+        ({"fails": "bad"}, {"required": False}, "fail"),
+        ({}, {"required": False, "chosen": False}, "pass"),
+        ({"required": False}, {"chosen": False}, "warn"),
+    ],
+)
+def test_a_stage_that_has_begun_or_ceased_to_apply_hides_nothing(tmp_path, earlier, later, counts):
+    leave(tmp_path, "n", stage("dcgm", **earlier))
+    leave(tmp_path, "n", stage("dcgm", **later))
+    assert merge([str(tmp_path)], [], 0.1).nodes[0].stages["dcgm"].status == counts
+
+
+def test_a_folder_that_cannot_be_read_is_an_error_beside_the_older_results(tmp_path, monkeypatch):
+    def listdir(path, real=os.listdir):  # a mode would not stop root
+        if path.endswith(("closed", "lost+found")):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(path)
+
+    leave(tmp_path, "n", stage("dcgm"))
+    (tmp_path / "n.log").touch()
+    (tmp_path / "a/b/closed").mkdir(parents=True)
+    (tmp_path / "lost+found").mkdir()
+    (tmp_path / "retest").symlink_to("unmounted/burnin-7")
+    monkeypatch.setattr(os, "listdir", listdir)
+    table = merge([str(tmp_path)], [], 0.1)
+    assert table.status == "error"
+    assert {row.node: [finding.detail for finding in row.findings] for row in table.nodes} == {
+        "closed": [f"cannot read {tmp_path}/a/b/closed: Permission denied"],
+        "n": [],
+        "retest": [f"cannot read {tmp_path}/retest: No such file or directory"],
+    }
 
 
 @given(st.integers(0, 600), st.integers(1, 30), st.binary(max_size=4))
