@@ -1,6 +1,7 @@
 """`healthctl check` in its own process, with the command line laid over the config."""
 
 import argparse
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -18,6 +19,7 @@ from checks import KernelRecord
 from checks.catalog import ALIASES
 
 _LOG_CHECKS = ("xid", "kernel")
+_JOIN_LOGS = "to judge several as one: zcat -f OLDEST ... NEWEST | healthctl check --log -"
 
 
 def check(arguments: argparse.Namespace, watch: Callable[[dict[str, Any]], None]) -> Any:
@@ -79,13 +81,18 @@ def _setting(name: str, text: str) -> Document:
     return "--set", {"checks": {name: value}}
 
 
-def _saved_log(path: str, config: Config) -> Callable[[], Iterable[KernelRecord]]:
+def _saved_log(paths: list[str], config: Config) -> Callable[[], Iterable[KernelRecord]]:
     from checks.readers import saved_log
 
     if others := [name for name, spec in config.checks.items() if spec.type not in _LOG_CHECKS]:
         raise UsageError(f"--log is for the checks {' and '.join(_LOG_CHECKS)}, not {', '.join(others)}")
+    if len(paths) > 1:
+        raise UsageError(f"--log takes one file, and check names go before it; {_JOIN_LOGS}")
     try:
-        records = list(saved_log.read(path))
+        records = list(saved_log.read(paths[0]))
     except saved_log.SavedLogError as error:
         raise UsageError(str(error)) from None
+    # Any text reads as dmesg with no prefix, so the output of ls or find would pass.
+    if records and all(os.path.exists(record.text) for record in records):
+        raise UsageError(f"--log was given a list of files, not a log; {_JOIN_LOGS}")
     return lambda: records

@@ -24,7 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a setting of the named check; the value is TOML, or else a string",
     )
     parser.add_argument("--budget", type=duration, metavar="SECONDS", help="the deadline of the whole run")
-    parser.add_argument("--log", metavar="FILE", help="judge a saved kernel log (- for standard input)")
+    # Several are taken only to be refused, or all but the last would pass unread.
+    parser.add_argument(
+        "--log",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="judge one saved kernel log (- for standard input)",
+    )
     parser.add_argument(
         "--replay",
         nargs="+",

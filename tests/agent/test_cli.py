@@ -31,6 +31,14 @@ def test_a_usage_error_exits_3_with_its_cause(node, arguments, words):
     assert words in done.stderr
 
 
+def test_a_list_of_logs_is_refused_rather_than_passed_unread(node):
+    bad = node.write("kern.log.1", "NVRM: Xid (PCI:0000:3b:00): 79, pid=7, GPU has fallen off the bus.\n")
+    good = node.write("kern.log", "Linux version 6.1.0\n")
+    for logs in ([bad, "--log", good], [bad, good], ["-"]):
+        done = node.healthctl("check", "xid", "--log", *logs, stdin=f"{bad}\n{good}\n")
+        assert (done.returncode, done.stdout, "zcat -f" in done.stderr) == (3, "", True)
+
+
 def test_a_gate_gives_its_exit_code_with_every_stream_closed(node):
     node.configure(Share(node).table)
     command = ["sh", "-c", '"$0" gate prolog --local <&- >&- 2>&-', HEALTHCTL]
