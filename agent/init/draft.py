@@ -79,12 +79,25 @@ def _gpus(outcomes: Gpus, imex_channel: bool) -> Iterator[Table]:
     yield _links(gpus)
     if any(gpu.fabric and gpu.fabric.cluster for gpu in gpus):
         yield Table("checks.imex", ["NVLink spans nodes here. If each job starts its own daemon, set mode."])
-        if imex_channel:
-            yield Table(
-                "checks.all_reduce", ["An active check, which init did not run."], {"transport": "mnnvl"}
-            )
-        else:
-            yield Table("", ["There is no IMEX channel, so all_reduce is left to use local NVLink alone."])
+        yield _transport(len(outcomes), imex_channel)
+
+
+def _transport(gpus: int, imex_channel: bool) -> Table:
+    if gpus == 1:
+        return Table("", ["One GPU sends nothing, so all_reduce cannot test multi-node NVLink."])
+    if imex_channel:
+        return Table(
+            "checks.all_reduce", ["An active check, which init did not run."], {"transport": "mnnvl"}
+        )
+    # Not "nvlink" outright, which would overrule a preset and hide a channel that should be there.
+    return Table(
+        "",
+        [
+            "There is no IMEX channel, so no transport is set: all_reduce tests local NVLink alone, or under "
+            "a tray's preset gives an error. Create channel0 and run init again, or, if only jobs get a "
+            'channel, set transport = "nvlink" in [checks.all_reduce].'
+        ],
+    )
 
 
 def _links(gpus: list[Gpu]) -> Table:

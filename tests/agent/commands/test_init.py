@@ -104,6 +104,18 @@ def test_the_config_passes_on_the_node_and_fails_on_one_that_lacks_a_part(node):
     }
 
 
+@pytest.mark.parametrize(
+    ("count", "channel", "why"), [(1, True, "One GPU sends nothing"), (4, False, "no transport is set")]
+)
+def test_no_transport_is_set_where_multi_node_nvlink_cannot_be_tested(node, count, channel, why):
+    install_gpus(node, "gb300", count=count)
+    install_imex(node)
+    if channel:
+        node.write("dev/nvidia-caps-imex-channels/channel0", "")
+    text = node.healthctl("init").stdout
+    assert ("all_reduce" in files.parse(text)["checks"], why in text) == (False, True)
+
+
 def test_a_sick_node_is_not_taken_for_the_standard(node):
     gpus = install_gpus(node, "h100", count=2)
     gpus.set(0, links="1" * 16 + "00")
