@@ -7,6 +7,7 @@ from msgspec import Struct
 from agent import plugins, reasons
 from agent.config.tables import suggestion
 from agent.errors import UsageError
+from agent.install.doctor.notes import INSTALL  # its package imports the topics, which fill it
 from checks import Code, Reason
 from checks.catalog import ALIASES, built_in, built_in_types
 
@@ -45,7 +46,7 @@ def sections(*, with_plugins: bool = True) -> list[Section]:
     ]
     own = _section("agent", "The agent itself, its runner and its operators.", reasons.CODES)
     own.reasons.append(_AGENT_DOWN)
-    return [*found, own]
+    return [*found, own, _section("doctor", "The installation, as healthctl doctor finds it.", (INSTALL,))]
 
 
 def look_up(text: str) -> list[Section]:

@@ -20,3 +20,9 @@ def test_an_xid_is_explained_however_it_is_spelt_and_listed_or_not(words, marker
     [[reason]] = (section.reasons for section in look_up(words))
     assert reason("", "").marker == marker
     assert says in reason.meaning + reason.action
+
+
+def test_what_doctor_finds_is_explained():
+    [[reason]] = (section.reasons for section in look_up("INSTALL[HOLDS_JOBS]: without nohold"))
+    assert ("holds a job" in reason.meaning, "SchedulerParameters" in reason.action) == (True, True)
+    assert all(reason.meaning and reason.action for reason in look_up("doctor")[0].reasons)

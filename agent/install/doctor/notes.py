@@ -13,11 +13,16 @@ Look = Callable[[str], None]  # names what is about to be touched, in case it ne
 INSTALL = Code("INSTALL")
 
 
-def fault(name: str, action: str, status: Status = "fail") -> Reason:
-    return INSTALL.reason(name, "", action=action, status=status, scope="agent")
+def fault(name: str, meaning: str, action: str, status: Status = "fail") -> Reason:
+    return INSTALL.reason(name, meaning, action=action, status=status, scope="agent")
 
 
-UNANSWERED = fault("UNANSWERED", "If it is a file, it may be on a hung share. Else try --timeout.", "error")
+UNANSWERED = fault(
+    "UNANSWERED",
+    "A file, systemd or Slurm gave no answer, so a part of the installation was not examined.",
+    "If it is a file, it may be on a hung share. Else try --timeout.",
+    "error",
+)
 
 
 class Notes(Struct):

@@ -15,13 +15,39 @@ from checks import Skip, Summary
 from checks.contract.trust import writable_by_others
 from checks.readers.mounts import mount_holding, read_table
 
-WRITABLE = fault("WRITABLE", "Give it to root, and take write permission from everyone else.")
-SOCKET_OPEN = fault("SOCKET_OPEN", "Set SocketMode=0600 in healthctl.socket, and restart that.")
-SECRET_READABLE = fault("SECRET_READABLE", "Run chmod o-r on it, and replace the secret.", "warn")
-STATE_READ_ONLY = fault("STATE_READ_ONLY", "Make it writable, or change paths.state_dir.")
-ON_A_SHARE = fault("ON_A_SHARE", "Move it to a local disk.", "warn")
-NO_EXECUTABLE = fault("NO_EXECUTABLE", f"Correct HEALTHCTL_BIN in {ENVIRONMENT_FILE}.")
-NO_CURL = fault("NO_CURL", "Install curl.", "warn")
+WRITABLE = fault(
+    "WRITABLE",
+    "Someone other than root can change a program, hook, unit or folder that root trusts.",
+    "Give it to root, and take write permission from everyone else.",
+)
+SOCKET_OPEN = fault(
+    "SOCKET_OPEN",
+    "Users other than root can use the agent's socket, and so clear faults.",
+    "Set SocketMode=0600 in healthctl.socket, and restart that.",
+)
+SECRET_READABLE = fault(
+    "SECRET_READABLE",
+    "Any user can read the token or the TLS key.",
+    "Run chmod o-r on it, and replace the secret.",
+    "warn",
+)
+STATE_READ_ONLY = fault(
+    "STATE_READ_ONLY", "The state folder cannot be written.", "Make it writable, or change paths.state_dir."
+)
+ON_A_SHARE = fault(
+    "ON_A_SHARE",
+    "The program, a hook, the config or the state is on a share, and would hang with it.",
+    "Move it to a local disk.",
+    "warn",
+)
+NO_EXECUTABLE = fault(
+    "NO_EXECUTABLE",
+    "The healthctl that the hooks would run is missing or not executable.",
+    f"Correct HEALTHCTL_BIN in {ENVIRONMENT_FILE}.",
+)
+NO_CURL = fault(
+    "NO_CURL", "Without curl each prolog starts Python, and the epilog does nothing.", "Install curl.", "warn"
+)
 
 _SHARES = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "fuse.")
 

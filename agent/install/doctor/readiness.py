@@ -16,11 +16,26 @@ from checks.readers.pci import nvidia_gpus
 
 CANNOT_LOAD = fault(
     "CANNOT_LOAD",
+    "An all_reduce that validate runs lacks CUDA, NCCL or PyTorch in the agent's environment.",
     f"Install it, set the check's nccl_library or python, or set LD_LIBRARY_PATH in {ENVIRONMENT_FILE}.",
 )
-NO_SCOPE = fault("NO_SCOPE", "See that systemd-run --scope true works for root.")
-SHORT_BUDGET = fault("SHORT_BUDGET", "Raise gates.validate.budget_seconds.", "warn")
-CHECK_BROKEN = fault("CHECK_BROKEN", "", "warn")
+NO_SCOPE = fault(
+    "NO_SCOPE",
+    "systemd gives no scope, so no active check can start.",
+    "See that systemd-run --scope true works for root.",
+)
+SHORT_BUDGET = fault(
+    "SHORT_BUDGET",
+    "The active checks of validate may take longer than its budget.",
+    "Raise gates.validate.budget_seconds.",
+    "warn",
+)
+CHECK_BROKEN = fault(
+    "CHECK_BROKEN",
+    "A check that validate covers could not run.",
+    "Follow the remedy of the reason in the detail.",
+    "warn",
+)
 
 _LOAD = "import ctypes, sys; ctypes.CDLL(sys.argv[1])"
 # Importing PyTorch takes longer than we have.

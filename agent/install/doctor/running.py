@@ -19,10 +19,21 @@ from agent.state.store import Store
 from checks import Finding, Skip, Summary
 from checks.readers.mounts import Mount, mount_holding
 
-NO_AGENT = fault("NO_AGENT", "Run systemctl start healthctl. If that fails, see journalctl -u healthctl.")
-NOT_RELOADED = fault("NOT_RELOADED", "Run systemctl reload healthctl.", "warn")
+NO_AGENT = fault(
+    "NO_AGENT",
+    "No agent answers on the socket.",
+    "Run systemctl start healthctl. If that fails, see journalctl -u healthctl.",
+)
+NOT_RELOADED = fault(
+    "NOT_RELOADED",
+    "The config on disk is not the one that the agent runs on.",
+    "Run systemctl reload healthctl.",
+    "warn",
+)
 OTHER_VIEW = fault(
-    "OTHER_VIEW", "Take Protect*, Private* and *Paths settings out of the unit: see systemctl cat healthctl."
+    "OTHER_VIEW",
+    "The agent sees another mount on a checked path than a job does.",
+    "Take Protect*, Private* and *Paths settings out of the unit: see systemctl cat healthctl.",
 )
 
 _CREDENTIALS = struct.Struct("iII")

@@ -18,8 +18,17 @@ from agent.install.layout import ENVIRONMENT_FILE
 from checks import Step, Summary
 from checks.contract.judging import plain
 
-BAD_CONFIG = fault("BAD_CONFIG", "Correct it, then run systemctl reload healthctl.")
-NO_CHECKS = fault("NO_CHECKS", "Name a check, or set agent.autodetect = true.", "warn")
+BAD_CONFIG = fault(
+    "BAD_CONFIG",
+    "The agent would refuse the config, the token or the certificate.",
+    "Correct it, then run systemctl reload healthctl.",
+)
+NO_CHECKS = fault(
+    "NO_CHECKS",
+    "No check is enabled, so every gate admits.",
+    "Name a check, or set agent.autodetect = true.",
+    "warn",
+)
 
 
 class Load(Struct):

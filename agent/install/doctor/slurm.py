@@ -13,24 +13,60 @@ from checks import Skip, Summary
 from checks.contract.trust import writable_by_others
 
 _SETTING = re.compile(r"^(\w+)(?:\[\d+\])? *= (.*)$", re.MULTILINE)
+_SECONDS = re.compile(r"[0-9]+(\.[0-9]*)?")
 _CURL_SECONDS = 20  # the prolog's default HEALTHCTL_TIMEOUT
 _SCONTROL_SECONDS = 24  # what the prolog allows for reading and draining the node
 _BOOT_SECONDS = 600
 
-NO_PROLOG = fault("NO_PROLOG", f"Set Prolog={HOOK_FOLDER}/prolog.sh, or call that from your own.")
-NO_EPILOG = fault("NO_EPILOG", f"Set Epilog={HOOK_FOLDER}/epilog.sh, or call that from your own.", "warn")
-BAD_HOOK = fault("BAD_HOOK", "Run healthctl setup, or correct slurm.conf.")
-HOLDS_JOBS = fault("HOLDS_JOBS", "Add nohold_on_prolog_fail to SchedulerParameters.", "warn")
-LATE_PROLOG = fault("LATE_PROLOG", "Add Alloc to PrologFlags.", "warn")
-SHORT_TIMEOUT = fault("SHORT_TIMEOUT", "Raise it.", "warn")
+NO_PROLOG = fault(
+    "NO_PROLOG",
+    "Slurm has no Prolog, or none that mentions healthctl, so jobs may start unchecked.",
+    f"Set Prolog={HOOK_FOLDER}/prolog.sh, or call that from your own.",
+)
+NO_EPILOG = fault(
+    "NO_EPILOG",
+    "No Epilog mentions healthctl, so the agent is not told when a job ends.",
+    f"Set Epilog={HOOK_FOLDER}/epilog.sh, or call that from your own.",
+    "warn",
+)
+BAD_HOOK = fault(
+    "BAD_HOOK",
+    "A hook that slurm.conf names is missing, is not executable or has a setting that it cannot use.",
+    "Run healthctl setup, or correct slurm.conf.",
+)
+HOLDS_JOBS = fault(
+    "HOLDS_JOBS",
+    "Slurm holds a job that the prolog denies until someone releases it.",
+    "Add nohold_on_prolog_fail to SchedulerParameters.",
+    "warn",
+)
+LATE_PROLOG = fault(
+    "LATE_PROLOG",
+    "Slurm runs the prolog only when a step of the job reaches the node.",
+    "Add Alloc to PrologFlags.",
+    "warn",
+)
+SHORT_TIMEOUT = fault(
+    "SHORT_TIMEOUT",
+    "A timeout of the prolog or of Slurm is shorter than what it waits for.",
+    "Raise the one that the detail names.",
+    "warn",
+)
 NO_RETURN = fault(
     "NO_RETURN",
+    "Nothing returns a drained node once it has healed.",
     f"Set [slurm] manage = true, or HealthCheckProgram={HOOK_FOLDER}/healthcheck.sh with a "
     "HealthCheckInterval and HealthCheckNodeState=ANY.",
     "warn",
 )
-NO_REBOOT = fault("NO_REBOOT", "Set RebootProgram in slurm.conf, or [slurm] reboot = false.")
-UNKNOWN_NODE = fault("UNKNOWN_NODE", "Set [slurm] node to this node's name in Slurm.")
+NO_REBOOT = fault(
+    "NO_REBOOT",
+    "The agent may ask for reboots, but Slurm has no RebootProgram.",
+    "Set RebootProgram in slurm.conf, or [slurm] reboot = false.",
+)
+UNKNOWN_NODE = fault(
+    "UNKNOWN_NODE", "Slurm has no node of this name.", "Set [slurm] node to this node's name in Slurm."
+)
 
 
 def parse_config(text: str) -> dict[str, list[str]]:
@@ -96,16 +132,23 @@ def _options(site: Site) -> Iterator[Note]:
     if "alloc" not in _words(site, "PrologFlags"):
         detail = "without PrologFlags=Alloc, a node is not asked until a step of the job reaches it"
         yield LATE_PROLOG("PrologFlags", detail)
-    written = site.environment.get("HEALTHCTL_TIMEOUT", "")
-    asking = int(written) if written.isdecimal() else _CURL_SECONDS
-    if asking <= site.prolog_seconds:
-        detail = f"the prolog waits {asking} s, but its gate may take {site.prolog_seconds:g}"
+    written = site.environment.get("HEALTHCTL_TIMEOUT", "").partition("#")[0].strip(" \t\"'")
+    asking = float(written) if _SECONDS.fullmatch(written) else _CURL_SECONDS
+    if written and not _SECONDS.fullmatch(written):
+        detail = f"curl refuses HEALTHCTL_TIMEOUT={written}, so the prolog never asks the agent"
+        yield BAD_HOOK(
+            "HEALTHCTL_TIMEOUT", detail, action=f"Write a number of seconds in {ENVIRONMENT_FILE}."
+        )
+    elif asking <= site.prolog_seconds:
+        detail = f"the prolog waits {asking:g} s, but its gate may take {site.prolog_seconds:g}"
         yield SHORT_TIMEOUT(
             "HEALTHCTL_TIMEOUT", detail, action=f"Raise HEALTHCTL_TIMEOUT in {ENVIRONMENT_FILE}."
         )
     key = "PrologTimeout" if _number(site, "PrologTimeout") else "PrologEpilogTimeout"
     if 0 < (allowed := _number(site, key)) < (worst := 2 * asking + _SCONTROL_SECONDS):
-        yield SHORT_TIMEOUT(key, f"{key} is {allowed} s, but with a frozen agent the prolog can take {worst}")
+        yield SHORT_TIMEOUT(
+            key, f"{key} is {allowed} s, but with a frozen agent the prolog can take {worst:g}"
+        )
     if site.slurm.reboot and "RebootProgram" not in site.slurm_settings:
         yield NO_REBOOT("RebootProgram", "[slurm] reboot is on, but Slurm has no RebootProgram")
     if site.slurm.reboot and (allowed := _number(site, "ResumeTimeout")) < _BOOT_SECONDS:

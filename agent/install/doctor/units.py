@@ -14,14 +14,40 @@ from checks import Skip, Summary
 Properties = dict[str, str]
 
 _SEE_EDITS = "Run systemctl cat healthctl, and undo that setting."
-NO_UNIT = fault("NO_UNIT", "Run healthctl setup, then systemctl daemon-reload. Unmask it if it is masked.")
-INACTIVE = fault("INACTIVE", "Run systemctl start healthctl. If that fails, see journalctl -u healthctl.")
-NOT_ENABLED = fault("NOT_ENABLED", "Run systemctl enable healthctl.", "warn")
-UNIT_CHANGED = fault("UNIT_CHANGED", "Run systemctl daemon-reload, then systemctl restart healthctl.", "warn")
-BLINDED = fault("BLINDED", _SEE_EDITS)
-WEAKENED = fault("WEAKENED", _SEE_EDITS, "warn")
+NO_UNIT = fault(
+    "NO_UNIT",
+    "A unit is missing, masked or cannot be loaded.",
+    "Run healthctl setup, then systemctl daemon-reload. Unmask it if it is masked.",
+)
+INACTIVE = fault(
+    "INACTIVE",
+    "A unit is not running.",
+    "Run systemctl start healthctl. If that fails, see journalctl -u healthctl.",
+)
+NOT_ENABLED = fault(
+    "NOT_ENABLED", "A unit will not start at boot.", "Run systemctl enable healthctl.", "warn"
+)
+UNIT_CHANGED = fault(
+    "UNIT_CHANGED",
+    "A unit has changed on disk since systemd read it.",
+    "Run systemctl daemon-reload, then systemctl restart healthctl.",
+    "warn",
+)
+BLINDED = fault(
+    "BLINDED",
+    "A setting of the service hides the node from the checks, or slows them into failing.",
+    _SEE_EDITS,
+)
+WEAKENED = fault(
+    "WEAKENED",
+    "The service has lost a safeguard: its watchdog, its restart, its order or its leases.",
+    _SEE_EDITS,
+    "warn",
+)
 WRONG_SOCKET = fault(
-    "WRONG_SOCKET", f"Give ListenStream=, paths.socket and HEALTHCTL_SOCKET in {ENVIRONMENT_FILE} one value."
+    "WRONG_SOCKET",
+    "The socket unit does not listen where the clients ask.",
+    f"Give ListenStream=, paths.socket and HEALTHCTL_SOCKET in {ENVIRONMENT_FILE} one value.",
 )
 
 # Each setting, the values that do no harm, and what any other does.

@@ -166,6 +166,26 @@ def test_slurm_s_settings(node, changes, table, expected):
 
 
 @pytest.mark.parametrize(
+    ("budget", "line", "expected"),
+    [
+        (30, "", ["SHORT_TIMEOUT"]),
+        (30, "HEALTHCTL_TIMEOUT=30.5", []),
+        (15, "HEALTHCTL_TIMEOUT=7.5", ["SHORT_TIMEOUT"]),
+        (15, 'HEALTHCTL_TIMEOUT="10" # a busy controller', ["SHORT_TIMEOUT"]),
+        (15, "HEALTHCTL_TIMEOUT=30s", ["BAD_HOOK"]),
+    ],
+)
+def test_the_prolog_must_wait_longer_than_its_gate_may_take(node, budget, line, expected):
+    node.configure(f"[gates.prolog]\nbudget_seconds = {budget}")
+    seen = structs.replace(
+        site.read(lambda step: None, (str(node.config), HEALTHCTL, 8))[0],
+        environment=site.parse_environment(line),
+        slurm_settings=slurm.parse_config((node.root / "slurm.txt").read_text()),
+    )
+    assert reasons(slurm.examine(seen, lambda what: None)) == expected
+
+
+@pytest.mark.parametrize(
     ("service", "socket", "expected"),
     [
         ("", "", []),
