@@ -7,37 +7,35 @@ from agent import display
 from agent.burnin.merge import Cell, Row, Table
 from agent.burnin.plan import Stage
 from agent.burnin.results import NodeResult
+from agent.display import lines
+from agent.display.lines import Line, counted
 from agent.text import printable
 from checks import Finding
 from checks.contract.findings import STATUSES
 from checks.contract.judging import plain
 
-Line = list[tuple[str, str]]  # pieces of text, each with the status that colours it, or none
-
 
 def show_plan(stages: list[Stage], *, as_json: bool) -> None:
     rows = {
-        stage.name: {
-            "required": stage.required,
-            "runs": [spec.name for spec in stage.specs] if stage.runs else [],
-            "why_not": ""
-            if stage.runs
-            else "left out"
-            if stage.required and not stage.chosen
-            else stage.why_not,
-        }
+        stage.name: {"required": stage.required, "runs": _checks_run(stage), "why_not": _why_not(stage)}
         for stage in stages
     }
     if as_json:
         display.print_json(rows)
         return
     for stage in stages:
-        what = (
-            f"runs {', '.join(spec.name for spec in stage.specs)}"
-            if stage.runs
-            else rows[stage.name]["why_not"]
-        )
+        what = f"runs {', '.join(_checks_run(stage))}" if stage.runs else _why_not(stage)
         print(f"{stage.name:{max(map(len, rows))}}  {'required' if stage.required else 'optional'}  {what}")
+
+
+def _checks_run(stage: Stage) -> list[str]:
+    return [spec.name for spec in stage.specs] if stage.runs else []
+
+
+def _why_not(stage: Stage) -> str:
+    if stage.runs:
+        return ""
+    return "left out" if stage.required and not stage.chosen else stage.why_not
 
 
 def show_node(result: NodeResult) -> None:
@@ -48,8 +46,8 @@ def show_node(result: NodeResult) -> None:
         return
     width = max(len(stage.name) for stage in result.stages)
     for stage in result.stages:
-        lines = [line for f in stage.findings for line in _told(f)] + [stage.summary] * bool(stage.summary)
-        for index, line in enumerate(lines or [""]):
+        told = [line for f in stage.findings for line in _told(f)] + [stage.summary] * bool(stage.summary)
+        for index, line in enumerate(told or [""]):
             head = "" if index else f"{stage.status.upper():5}  {stage.name}"
             print(f"{head:{width + 7}}  {printable(line)}".rstrip())
     print(f"\n{result.node}: {result.status.upper()}")
@@ -58,19 +56,7 @@ def show_node(result: NodeResult) -> None:
 
 
 def show_table(table: Table) -> None:
-    lines = [[(printable(text), status) for text, status in line] for line in _table_lines(table)]
-    if not display.on_terminal():
-        for line in lines:
-            print("".join(text for text, _ in line).rstrip())
-        return
-    from rich.console import Console
-    from rich.text import Text
-
-    from agent.display.terminal import COLOURS
-
-    console = Console(highlight=False, soft_wrap=True)
-    for line in lines:
-        console.print(Text.assemble(*((text, COLOURS.get(status, "")) for text, status in line)))
+    lines.show(_table_lines(table))
 
 
 def label(cell: Cell | None) -> str:
@@ -86,7 +72,7 @@ def troubles(row: Row) -> list[tuple[str, Finding]]:
 def tally(rows: Iterable[Row]) -> str:
     counts = Counter(row.status for row in rows)
     parts = ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
-    return f"{counts.total()} node{'s' * (counts.total() != 1)}: {parts}"
+    return f"{counted(counts.total(), 'node')}: {parts}"
 
 
 def _table_lines(table: Table) -> Iterator[Line]:
