@@ -18,6 +18,7 @@ from checks.contract.findings import (
 )
 from checks.contract.metrics import Metric, Sample
 from checks.contract.settings import AbsolutePath, BaseSettings, Count, Percent, Seconds, require_pattern
+from checks.contract.wording import counted
 
 __all__ = [
     "BUSY",
@@ -56,5 +57,6 @@ __all__ = [
     "Status",
     "Step",
     "Summary",
+    "counted",
     "require_pattern",
 ]

@@ -5,7 +5,20 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from checks import Case, Check, Code, Context, Finding, Judgement, Metric, Remember, Sample, Skip, Summary
+from checks import (
+    Case,
+    Check,
+    Code,
+    Context,
+    Finding,
+    Judgement,
+    Metric,
+    Remember,
+    Sample,
+    Skip,
+    Summary,
+    counted,
+)
 from checks.readers.nvml import Gpu, Gpus, Hbm, observe_gpus, read_gpus
 from checks.readers.nvml.judging import (
     ALL_IGNORED,
@@ -13,7 +26,6 @@ from checks.readers.nvml.judging import (
     GpuSettings,
     blame,
     blind_spots,
-    counted,
     gauges,
     not_offered,
     readable,

@@ -4,7 +4,20 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from checks import Case, Check, Code, Context, Count, Finding, Judgement, Metric, Remember, Skip, Summary
+from checks import (
+    Case,
+    Check,
+    Code,
+    Context,
+    Count,
+    Finding,
+    Judgement,
+    Metric,
+    Remember,
+    Skip,
+    Summary,
+    counted,
+)
 from checks.readers.nvml import Fabric, Gpu, Gpus, observe_gpus, read_gpus
 from checks.readers.nvml.judging import (
     ALL_IGNORED,
@@ -12,7 +25,6 @@ from checks.readers.nvml.judging import (
     GpuSettings,
     blame,
     blind_spots,
-    counted,
     gauges,
     not_offered,
     readable,

@@ -2,8 +2,6 @@
 
 import asyncio
 import errno
-import os
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -26,12 +24,14 @@ from checks import (
     Paths,
     ProbeError,
     Summary,
+    counted,
 )
 from checks.nvme.settings import Settings as NvmeSettings
 from checks.readers import fio
 from checks.readers.nvme.controllers import (
     Absent,
     Controller,
+    block_device_of,
     list_controllers,
     require_lasting_names,
     resolve,
@@ -161,19 +161,9 @@ def _find(paths: Paths, devices: tuple[str, ...]) -> Observation:
         elif found.state != "live":
             absent.append(Absent(found.address, f"{device} cannot be read: {found} is {found.state}"))
         else:
-            name = _block_device(paths, device, found)
+            name = block_device_of(paths, device, found)
             drives[name] = Drive(found, name)
     return Observation(list(drives.values()), absent)
-
-
-def _block_device(paths: Paths, device: str, controller: Controller) -> str:
-    """The whole namespace, also where the name is a partition's."""
-    if by_path := re.search(r"/by-path/.*-nvme-([0-9]+)(-part[0-9]+)?$", device):
-        for name, nsid in controller.namespaces.items():
-            if nsid == int(by_path[1]):
-                return name
-    target = os.path.basename(os.path.realpath(paths.devfs + device.removeprefix("/dev")))
-    return re.sub(r"p[0-9]+$", "", target)
 
 
 def _command(settings: Settings, pattern: str, path: str) -> list[str]:
@@ -223,7 +213,7 @@ def judge(case: Case[Settings, Observation, None]) -> Judgement:
     if iops:
         total = len(seen.drives) + len(seen.absent)
         yield Summary(
-            f"read {len(iops)} of {total} drive{'s' * (total != 1)}, "
+            f"read {len(iops)} of {counted(total, 'drive')}, "
             f"at {min(rates):.0f} MB/s and {min(iops):.0f} IOPS or more"
         )
         if unset := [k for k in ("min_read_mb_per_second", "min_read_iops") if not getattr(settings, k)]:

@@ -11,9 +11,10 @@ from msgspec import Struct
 from agent.config.show import toml_value
 from agent.init.stock import Machine, Stock
 from agent.text import printable
+from checks import counted
 from checks.readers.mounts import Mount
 from checks.readers.nvml import Gpu, Gpus
-from checks.readers.nvml.judging import counted, readable
+from checks.readers.nvml.judging import readable
 
 _GIB = 1 << 30
 _MEMORY_SHARE = 0.98  # kernels differ by less, and one DIMM of 48 is more

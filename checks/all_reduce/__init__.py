@@ -28,7 +28,7 @@ def timeout_for(settings: Settings) -> float:
 
 
 CHECK = Check(
-    description="Runs an all_reduce on the local GPUs, verifies every element and measures its bandwidth.",
+    description="An all_reduce on the local GPUs, with every element verified and its bandwidth measured.",
     settings=Settings,
     codes=(CODE,),
     probe=probe,

@@ -6,7 +6,7 @@ import signal
 
 from msgspec import structs
 
-from checks import Case, Finding, Judgement, Metric, Skip, Summary
+from checks import Case, Finding, Judgement, Metric, Skip, Summary, counted
 from checks.all_reduce import causes
 from checks.all_reduce.bandwidth import bus_gbps, collective_seconds, published_gbps
 from checks.all_reduce.blame import Fault, faults, hang_of, last_words
@@ -14,7 +14,7 @@ from checks.all_reduce.causes import Cause, cause_of
 from checks.all_reduce.observation import STAGES, Attempt, Observation, Rank
 from checks.all_reduce.reasons import BY_STAGE, DEVICE, HARNESS, IMPORT, SLOW, TRANSPORT
 from checks.all_reduce.settings import Settings
-from checks.readers.nvml.judging import ALL_IGNORED
+from checks.readers.nvml.judging import ALL_IGNORED, NO_GPU
 
 BANDWIDTH = Metric("all_reduce_bus_bandwidth_bytes_per_second", "Bus bandwidth of the last all_reduce.")
 PUBLISHED = Metric(
@@ -59,17 +59,17 @@ def _not_run(case: Case[Settings, Observation, None]) -> Finding | Skip:
         aside = f", and {len(seen.ignored)} under ignore" if seen.ignored else ""
         return DEVICE(
             "",
-            f"ranks is {case.settings.ranks}, but this node has {len(seen.gpus)} NVIDIA GPUs{aside}",
+            f"ranks is {case.settings.ranks}, but this node has {counted(len(seen.gpus), 'NVIDIA GPU')}{aside}",
             action="Correct ranks, or find the missing GPUs with lspci.",
             repair="none",
         )
     if seen.ignored:
         return Skip(ALL_IGNORED)
     if not case.named:
-        return Skip("no NVIDIA GPU on the PCI bus")
+        return Skip(NO_GPU)
     return IMPORT(
         "",
-        f"nothing ran, so {_UNKNOWN}: no NVIDIA driver answers, and the PCI bus shows no NVIDIA GPU",
+        f"nothing ran, so {_UNKNOWN}: no NVIDIA driver answers, and {NO_GPU}",
         action='Run it on a GPU node; for other devices set backend = "torch" and torch_backend.',
     )
 

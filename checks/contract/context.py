@@ -93,7 +93,7 @@ class Context(Protocol):
     ) -> dict[str, Outcome[T]]:
         """Call `function` for each device in one child, until one hangs or crashes; then each apart.
 
-        The keys of `devices` are their leases, such as `nvme:0000:01:00.0`.
+        The keys of `devices` are their leases, such as `nvme:0000:01:00.0`. With none, no child starts.
         """
 
     async def start(self, function: Callable[[Step, A], T], argument: A) -> Child[T]:

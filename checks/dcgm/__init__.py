@@ -1,6 +1,6 @@
 """NVIDIA's own GPU diagnostic, `dcgmi diag`."""
 
-from checks import NO_RESULT, Active, Case, Check, Code, Finding, Judgement, Metric, Summary
+from checks import NO_RESULT, Active, Case, Check, Code, Finding, Judgement, Metric, Summary, counted
 from checks.dcgm.output import Diagnosis, Problem, Result, canonical, parse
 from checks.dcgm.probe import Observation, probe
 from checks.dcgm.settings import Settings
@@ -136,7 +136,7 @@ def _unproven(settings: Settings, seen: Observation, diagnosis: Diagnosis, exit_
     elif not ran:
         yield NO_RESULT("dcgmi", f"DCGM ran no test of level {settings.level}")
     elif tested < (expected := max(seen.gpus_on_bus, diagnosis.gpus, 1)):
-        yield GPUS_UNTESTED("", f"DCGM tested {tested} of {expected} GPUs")
+        yield GPUS_UNTESTED("", f"DCGM tested {tested} of {counted(expected, 'GPU')}")
 
 
 def _summary(settings: Settings, diagnosis: Diagnosis) -> str:
@@ -145,7 +145,7 @@ def _summary(settings: Settings, diagnosis: Diagnosis) -> str:
     skipped = sorted({result.test for result in diagnosis.results if result.status == "skip"})
     return (
         f"DCGM {diagnosis.version or 'of unknown version'}, level {settings.level}: {len(passed)} of "
-        f"{len(tests)} tests passed on {diagnosis.gpus} GPU{'s' * (diagnosis.gpus != 1)}"
+        f"{len(tests)} tests passed on {counted(diagnosis.gpus, 'GPU')}"
         + (f"; skipped: {', '.join(skipped)}" if skipped else "")
     )
 

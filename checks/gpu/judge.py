@@ -4,20 +4,12 @@ from collections.abc import Iterator
 
 from msgspec import Struct, field
 
-from checks import Case, Finding, Judgement, Metric, Outcome, Remember, Skip, Summary
+from checks import Case, Finding, Judgement, Metric, Outcome, Remember, Skip, Summary, counted
 from checks.gpu import condition, reasons
 from checks.gpu.probe import Observation
 from checks.gpu.settings import Settings
 from checks.readers.nvml import Gpu, Gpus, Return
-from checks.readers.nvml.judging import (
-    ALL_IGNORED,
-    NO_GPU,
-    blame,
-    blind_spots,
-    counted,
-    not_offered,
-    readable,
-)
+from checks.readers.nvml.judging import ALL_IGNORED, NO_GPU, blame, blind_spots, not_offered, readable
 from checks.readers.nvml.offenders import Record, escalate, track_offenders
 from checks.readers.nvml.readings import INIT_STEP, Identity
 from checks.readers.timers import Timers

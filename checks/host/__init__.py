@@ -7,7 +7,7 @@ from checks.host.reasons import CODE
 from checks.host.settings import Settings
 
 CHECK = Check(
-    description="The host has its CPUs, memory, mounts, services and versions",
+    description="The host: CPUs, memory, mounts, services, versions, clock, RAID and blocked processes.",
     settings=Settings,
     codes=(CODE,),
     probe=probe,

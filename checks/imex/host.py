@@ -7,6 +7,7 @@ import socket
 from msgspec import Struct
 
 from checks import Step
+from checks.readers.sysfs import attribute
 
 PRELOAD = ("psutil",)
 
@@ -31,7 +32,7 @@ def inspect_host(step: Step, where: Where) -> Host:
         host.command_service = command_service(file.read(1 << 20))
     step("look for nvidia-imex")
     pids = filter(str.isdigit, os.listdir(where.procfs))
-    host.daemon_running = any(_command(where.procfs, pid) == b"nvidia-imex" for pid in pids)
+    host.daemon_running = any(attribute(f"{where.procfs}/{pid}/comm") == "nvidia-imex" for pid in pids)
     host.names = [socket.gethostname()] + [
         entry.address.partition("%")[0]
         for entries in psutil.net_if_addrs().values()
@@ -46,11 +47,3 @@ def command_service(config: str) -> bool | None:
     pairs = (line.partition("#")[0].partition("=") for line in config.splitlines())
     value = {key.strip(): value.strip(" \t\"'") for key, _, value in pairs}.get("IMEX_CMD_ENABLED")
     return value != "0" if value else None
-
-
-def _command(procfs: str, pid: str) -> bytes:
-    try:
-        with open(f"{procfs}/{pid}/comm", "rb") as file:
-            return file.read().strip()
-    except OSError:
-        return b""

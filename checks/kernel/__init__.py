@@ -134,7 +134,7 @@ def judge(case: Case[Settings, KernelLog[Events], Ledger]) -> Judgement:
 
 
 CHECK = Check(
-    description="Memory, PCIe, disk, network and lockup faults in the kernel log",
+    description="Memory, PCIe, disk, network and lockup faults in the kernel log.",
     settings=Settings,
     codes=(CODE,),
     probe=probe,

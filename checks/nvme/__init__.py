@@ -7,7 +7,7 @@ from checks.nvme.reasons import CODE
 from checks.nvme.settings import Settings
 
 CHECK = Check(
-    description="NVMe drives are present and healthy by their SMART log",
+    description="NVMe drives: present, live, and healthy by their SMART log.",
     settings=Settings,
     codes=(CODE,),
     probe=probe,

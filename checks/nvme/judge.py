@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from checks import MISCONFIGURED, Case, Finding, Judgement, Remember, Skip, Summary
+from checks import MISCONFIGURED, Case, Finding, Judgement, Remember, Skip, Summary, counted
 from checks.nvme import metrics, reasons
 from checks.nvme.probe import Drive, Health, Observation, Refused
 from checks.nvme.settings import Settings
@@ -55,7 +55,7 @@ def judge(case: NvmeCase) -> Judgement:
         yield Skip(barrier)
     elif drives or case.named or memory.slots:
         yield metrics.DRIVES(len(drives))
-        yield Summary(f"read the SMART log of {read} of {len(drives)} drive{'s' * (len(drives) != 1)}")
+        yield Summary(f"read the SMART log of {read} of {counted(len(drives), 'drive')}")
     else:
         yield Skip("this node has no local NVMe drive")
     yield Remember(memory)
@@ -115,7 +115,9 @@ def _presence(case: NvmeCase, rebooted: bool) -> Iterator[Finding]:
     found = len(case.observation.drives)
     expected = int(case.named) if case.settings.expected_count is None else case.settings.expected_count
     if found + len(gone) < expected:
-        yield reasons.MISSING("", f"found {found} NVMe drives; expected at least {expected}", repair="none")
+        yield reasons.MISSING(
+            "", f"found {counted(found, 'NVMe drive')}; expected at least {expected}", repair="none"
+        )
 
 
 def _empty_slots(case: NvmeCase, rebooted: bool) -> Iterator[Finding]:
@@ -182,5 +184,5 @@ def _media_errors(case: NvmeCase, controller: Controller, record: str, count: in
         yield reasons.MEDIA_ERRORS_GROWING(controller.address, detail)
     elif count:
         yield reasons.MEDIA_ERRORS(
-            controller.address, f"{controller} has had {count} media errors in its life"
+            controller.address, f"{controller} has had {counted(count, 'media error')} in its life"
         )

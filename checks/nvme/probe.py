@@ -45,5 +45,5 @@ async def probe(context: Context, settings: Settings) -> Observation:
     else:
         controllers, absent = [each for each in list_controllers(context.paths.sysfs) if each.local], []
     live = {each.lease: each.device(context.paths) for each in controllers if each.state == "live"}
-    outcomes = await context.survey(read_health, live, timeout=settings.probe_timeout_seconds) if live else {}
+    outcomes = await context.survey(read_health, live, timeout=settings.probe_timeout_seconds)
     return Observation([Drive(each, outcomes.get(each.lease)) for each in controllers], absent)

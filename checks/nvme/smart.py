@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from checks import Finding, Reason
+from checks import Finding, Reason, counted
 from checks.nvme import reasons
 from checks.nvme.metrics import celsius
 from checks.nvme.probe import Health
@@ -39,7 +39,8 @@ def _warnings(smart: Smart) -> _Faults:
         )
         yield reasons.SPARE_LOW, f"{what} (critical warning {bits:#04x})"
     if bits & _RELIABILITY:
-        figures = f"{smart.percentage_used}% of its endurance used and {smart.media_errors} media errors"
+        errors = counted(smart.media_errors, "media error")
+        figures = f"{smart.percentage_used}% of its endurance used and {errors}"
         if smart.percentage_used >= 100 and not (spare_low or smart.media_errors or bits & 0x38):
             yield reasons.WORN_OUT, f"reports itself worn out, with {figures}"
         else:

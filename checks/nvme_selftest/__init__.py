@@ -2,7 +2,19 @@
 
 import os
 
-from checks import MISCONFIGURED, TIMEOUT, Active, Case, Check, Code, Finding, Judgement, Metric, Summary
+from checks import (
+    MISCONFIGURED,
+    TIMEOUT,
+    Active,
+    Case,
+    Check,
+    Code,
+    Finding,
+    Judgement,
+    Metric,
+    Summary,
+    counted,
+)
 from checks.nvme_selftest.probe import Observation, Trial, probe, timeout_for
 from checks.nvme_selftest.proof import kind, our_entry
 from checks.nvme_selftest.settings import Settings
@@ -95,9 +107,7 @@ def judge(case: Case[Settings, Observation, None]) -> Judgement:
         else:
             passed += 1
     total = len(trials) + len(case.observation.absent)
-    yield Summary(
-        f"{passed} of {total} drive{'s' * (total != 1)} passed the {case.settings.test_length} test"
-    )
+    yield Summary(f"{passed} of {counted(total, 'drive')} passed the {case.settings.test_length} test")
     if kept := [path for trial in trials for path in trial.evidence]:
         yield Summary(f"the log pages are in {os.path.dirname(kept[0])}")
 
@@ -165,7 +175,7 @@ def _spell_out(trial: Trial, entry: SelfTestEntry) -> Finding:
 
 
 CHECK = Check(
-    description="The configured NVMe drives pass their own self-test",
+    description="The configured NVMe drives' own self-test.",
     settings=Settings,
     codes=(CODE,),
     probe=probe,

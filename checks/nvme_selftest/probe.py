@@ -157,7 +157,7 @@ async def _look(context: Context, settings: Settings, trials: Sequence[Trial]) -
         trial.controller = present.get(trial.controller.address, trial.controller)
         if not trial.gone and trial.controller.state == "live":
             devices[trial.controller.lease] = trial.controller.device(context.paths)
-    outcomes = await context.survey(look, devices, timeout=settings.probe_timeout_seconds) if devices else {}
+    outcomes = await context.survey(look, devices, timeout=settings.probe_timeout_seconds)
     for trial in trials:
         trial.outcome = outcomes.get(trial.controller.lease)
         trial.after = trial.reply.snapshot or trial.after

@@ -8,7 +8,7 @@ from checks.rdma.reasons import CODE
 from checks.rdma.settings import Settings
 
 CHECK = Check(
-    description="InfiniBand and RoCE ports are active, at speed and steady",
+    description="InfiniBand and RoCE ports: active, at speed and steady.",
     settings=Settings,
     codes=(CODE,),
     probe=probe,

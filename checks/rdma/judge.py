@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from checks import NO_RESULT, Case, Finding, Judgement, Metric, Remember, Sample, Skip, Summary
+from checks import NO_RESULT, Case, Finding, Judgement, Metric, Remember, Sample, Skip, Summary, counted
 from checks.rdma import history, reasons
 from checks.rdma.history import Memory, Record
 from checks.rdma.probe import Observation
@@ -63,7 +63,9 @@ def judge(case: RdmaCase) -> Judgement:
         left_out = sum(reading.outcome is None for reading in case.observation.readings)
         yield Summary(f"{active} of {len(watched)} watched ports are active")
         if others or left_out:
-            yield Summary(f"not watched: {others} other ports, and {left_out} devices that are left out")
+            yield Summary(
+                f"not watched: {counted(others, 'other port')}, and {counted(left_out, 'device')} left out"
+            )
     elif case.observation.readings:
         yield Skip("no RDMA port has been active, virtual functions and management bridges aside")
     else:
@@ -157,10 +159,10 @@ def _missing(
 
 def _shortfall(case: RdmaCase, watched: list[Link], missing: int) -> Iterator[Finding]:
     """Ports that are expected, and that no other finding accounts for."""
-    counted, expected = _counted(case.settings, watched), _expected(case)
-    if len(counted) + missing < expected:
-        found = sum(link.port.linked for link in counted)
-        detail = f"found {found} RDMA ports with a link; expected at least {expected}"
+    fast, expected = _counted(case.settings, watched), _expected(case)
+    if len(fast) + missing < expected:
+        found = sum(link.port.linked for link in fast)
+        detail = f"found {counted(found, 'RDMA port')} with a link; expected at least {expected}"
         yield reasons.MISSING(
             "", detail, action="Find the ports that are down or gone with ibstat.", repair="none"
         )

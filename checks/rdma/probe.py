@@ -31,7 +31,5 @@ async def probe(context: Context, settings: Settings) -> Observation:
         ]
     # Choose first: reading a restricted function's counters floods the kernel log.
     queries = {d.lease: Query(context.paths.sysfs, d.name, (*DROP_COUNTERS, *ERROR_COUNTERS)) for d in chosen}
-    outcomes = (
-        await context.survey(read_ports, queries, timeout=settings.probe_timeout_seconds) if queries else {}
-    )
+    outcomes = await context.survey(read_ports, queries, timeout=settings.probe_timeout_seconds)
     return Observation([Reading(device, outcomes.get(device.lease)) for device in devices])

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from checks import Case, Code, Finding, KernelLog, KernelRecord, Reason, Status
+from checks import Case, Code, Finding, KernelLog, KernelRecord, Reason, Status, counted
 
 MAX_KINDS = 128  # for each status, so that harmless kinds cannot crowd out a fault
 _MAX_TEXT = 300
@@ -221,7 +221,7 @@ def incidents(entries: Iterable[Entry]) -> dict[tuple[str, str, str], int]:
 
 def coverage(log: KernelLog[Any], found: Events) -> str:
     """What was read, for a summary."""
-    records = f"{found.records} kernel record{'s' * (found.records != 1)}"
+    records = counted(found.records, "kernel record")
     if log.saved:
         return f"{records} in the saved log"
     if log.first_sequence:

@@ -3,7 +3,7 @@
 import os
 import re
 
-from checks.readers.sysfs import driver_of
+from checks.readers.sysfs import attribute, driver_of
 
 _NVIDIA = "0x10de"
 _GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers; an NVSwitch is a bridge, 0x0680
@@ -22,20 +22,8 @@ def nvidia_gpus(sysfs: str) -> list[str]:
 
 def _is_gpu(device: str) -> bool:
     return (
-        _read(f"{device}/vendor") == _NVIDIA
-        and _read(f"{device}/class").startswith(_GPU_CLASSES)
+        attribute(f"{device}/vendor") == _NVIDIA
+        and attribute(f"{device}/class").startswith(_GPU_CLASSES)
         and not os.path.lexists(f"{device}/physfn")
         and not _PASSTHROUGH.search(driver_of(device))
     )
-
-
-def _read(path: str) -> str:
-    # A node has hundreds of PCI functions, and open() costs several times what this does.
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            return os.read(descriptor, 64).decode(errors="replace").strip()
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return ""

@@ -5,10 +5,14 @@ import re
 
 
 def attribute(path: str) -> str:
-    """The file's text, or "" if it cannot be read."""
+    """The text of a small file, here or in /proc, or "" if it cannot be read."""
+    # A run reads thousands of these, and open() costs twice what this does.
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(4096).strip(b" \n\0").decode(errors="backslashreplace")
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, 4096).strip(b" \n\0").decode(errors="backslashreplace")
+        finally:
+            os.close(descriptor)
     except OSError:
         return ""
 

@@ -23,7 +23,7 @@ from checks import (
     Summary,
     vast,
 )
-from checks.readers.mounts import normal
+from checks.readers.mounts import holds, normal
 from checks.storage_bench import tools
 from checks.storage_bench.load import Load, Order, run
 from checks.storage_bench.tools import BLOCK_MIB, MIB
@@ -79,8 +79,7 @@ class Observation(Struct):
 def complete(settings: Settings, others: Mapping[str, Any]) -> Settings:
     """The innermost mount that holds `data_dir`. Failing that any, whose check will then say so."""
     mounts = [other for other in others.values() if isinstance(other, MountSettings)]
-    folder = normal(settings.data_dir or "/") + "/"
-    holding = [mount for mount in mounts if folder.startswith(mount.point.rstrip("/") + "/")]
+    holding = [mount for mount in mounts if holds(mount.point, normal(settings.data_dir or "/"))]
     chosen = max(holding, key=lambda mount: len(mount.point), default=mounts[0] if mounts else None)
     return structs.replace(settings, mount=settings.mount or chosen)
 

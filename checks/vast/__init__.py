@@ -57,8 +57,8 @@ async def probe(context: Context, settings: Settings) -> Observation:
     ]:
         context.watch_mount(path)
     if outcome.hung and seen.mount and outcome.step not in LOCAL_STAGES:
-        counted = await context.call(count_peers, (seen.mount, context.paths), timeout=_RECOUNT_SECONDS)
-        seen.peers = counted.value
+        recount = await context.call(count_peers, (seen.mount, context.paths), timeout=_RECOUNT_SECONDS)
+        seen.peers = recount.value
     return Observation(seen, outcome, allowed)  # type: ignore[arg-type]
 
 

@@ -167,7 +167,7 @@ def _offences(faults: list[Finding]) -> Iterator[Finding]:
 
 
 CHECK = Check(
-    description="GPU and NVSwitch faults in the kernel log",
+    description="GPU and NVSwitch faults in the kernel log.",
     settings=Settings,
     codes=(XID, SXID),
     probe=probe,

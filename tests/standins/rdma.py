@@ -1,7 +1,7 @@
 """InfiniBand cards of one port each for a test's node, as mlx5 shows them in sysfs.
 
 ports = install_ports(node, 8)       # all of it also works while the agent runs
-ports[3].down()                      # and up(), no_subnet_manager(), remove()
+ports[3].down()                      # and up(), remove()
 ports[3].set(rate="200 Gb/sec (2X NDR)", symbol_error=500)  # any attribute or counter
 """
 
@@ -48,9 +48,6 @@ class Port:
 
     def down(self):
         self.set(phys_state="2: Polling", state="1: DOWN")
-
-    def no_subnet_manager(self):
-        self.set(phys_state="5: LinkUp", state="2: INIT")
 
     def remove(self):
         shutil.rmtree(self.card.rename(self.node.root / "removed"))

@@ -101,11 +101,24 @@ def resolve(paths: Paths, device: str, controllers: Sequence[Controller]) -> Con
             return Absent(address, f"{device} is missing: {controller} has no namespace {nsid}")
         return controller
     # The first number in nvme1n1 can be the subsystem's, so ask each controller what it holds.
-    target = os.path.basename(os.path.realpath(paths.devfs + device.removeprefix("/dev")))
-    holders = [each for each in controllers if re.sub(r"p[0-9]+$", "", target) in each.namespaces]
+    target = _linked(paths, device)
+    holders = [each for each in controllers if target in each.namespaces]
     if not holders:
         return Absent(device, f"{device} is missing, or is not an NVMe drive")
     return min(holders, key=lambda each: each.state != "live")
+
+
+def block_device_of(paths: Paths, device: str, controller: Controller) -> str:
+    """The namespace, such as nvme0n1, behind a name that resolved to this live controller."""
+    if named := _BY_PATH.search(device):
+        return next(name for name, nsid in controller.namespaces.items() if nsid == int(named[2]))
+    return _linked(paths, device)
+
+
+def _linked(paths: Paths, device: str) -> str:
+    """The whole namespace, also where the link is a partition's."""
+    target = os.path.basename(os.path.realpath(paths.devfs + device.removeprefix("/dev")))
+    return re.sub(r"p[0-9]+$", "", target)
 
 
 def _read(folder: str, name: str) -> Controller:

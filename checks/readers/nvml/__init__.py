@@ -25,8 +25,6 @@ async def _read_unlisted(context: Context) -> Gpus:
 
 
 async def _survey(context: Context, addresses: list[str]) -> Gpus:
-    if not addresses:
-        return {}
     bound = sum(
         driver_of(f"{context.paths.sysfs}/bus/pci/devices/{address}") == "nvidia" for address in addresses
     )

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, structs
 
-from checks import MISCONFIGURED, NO_RESULT, BaseSettings, Finding, Metric, Reason, Sample, Seconds
+from checks import MISCONFIGURED, NO_RESULT, BaseSettings, Finding, Metric, Reason, Sample, Seconds, counted
 from checks.contract.subjects import pci_address
 from checks.readers.nvml.readings import INIT_STEP, Gpu, Gpus, Return
 
@@ -70,10 +70,6 @@ def _why(code: int) -> Reason:
 def gauges(gpu: Gpu, readings: Iterable[tuple[Metric, float | None]], **labels: str) -> Iterator[Sample]:
     """A reading that the GPU does not offer has no series, rather than a zero."""
     return (metric(value, gpu=gpu.address, **labels) for metric, value in readings if value is not None)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def not_offered(gpus: Sequence[Gpu], lacking: Mapping[str, int]) -> str:

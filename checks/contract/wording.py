@@ -1,0 +1,6 @@
+"""Wording that the details and summaries of all checks share."""
+
+
+def counted(number: int, noun: str) -> str:
+    """`1 GPU`, `2 GPUs`."""
+    return f"{number} {noun}{'' if number == 1 else 's'}"
