@@ -3,9 +3,14 @@
 import contextlib
 import ipaddress
 import os
+import re
 import struct
+from unittest import mock
 
 from agent import hung_jobs, jobs
+from agent.init import disks, draft
+from checks import Paths, nvme_fio
+from checks.contract import trust
 from checks.contract.judging import plain
 from checks.host.judge import parse_units
 from checks.readers import host, mounts, processes, rdma
@@ -137,3 +142,40 @@ def sysfs_attributes(data):
         plain([found, controllers.list_controllers(root)])
     digits = data[:4096].strip(b" \n\0")
     assert found.counters == ({"link_downed": int(digits)} if digits.isdigit() else {})
+
+
+def _escaped(field):
+    return re.sub(rb"[ \t\n\\]", lambda found: b"\\%03o" % found[0][0], field)
+
+
+@target("a b", "a\\040 - nfs x\n", "export.1/[a]+")
+def mount_names(data):
+    """No name changes the fields around it, and the pattern that `init` writes for an export matches it."""
+    name = b"/x%bx" % data.replace(b"\0", b"").replace(b"/", b"")
+    table = b"1 0 8:1 / / rw - ext4 /dev/sda1 rw\n2 1 0:9 / %b rw - nfs a:%b rw\n" % ((_escaped(name),) * 2)
+    (mount,) = mounts.visible_mounts(table, lambda _, fstype: fstype == "nfs")
+    assert (mount.fstype, mount.source) == ("nfs", f"a:{mount.point}")
+    assert not name.isascii() or mount.point == name.decode()
+    pattern = draft._export_pattern(mount.source)
+    assert re.search(pattern, mount.source)
+    assert not re.search(pattern, f"{mount.source}2")
+
+
+@target("by-path/pci-0000:c1:00.0-nvme-2-part1", "by-id/nvme-MADE_UP_S1", "../nvme0n1p2")
+def drive_names(data):
+    """A name leads to one of the drive's whole namespaces, or is reported as absent."""
+    device, paths = f"/dev/disk/{text(data[:255])}".replace("\0", ""), Paths(devfs="/nonexistent")
+    drive = controllers.Controller("nvme0", "0000:c1:00.0", namespaces={"nvme0n1": 1, "nvme0n2": 2})
+    if controllers.resolve(paths, device, [drive]) == drive and controllers._LASTING_NAME.fullmatch(device):
+        assert nvme_fio._block_device(paths, device, drive) in drive.namespaces
+    number = int.from_bytes(data[:2], "little")
+    assert disks._bottom(f"nvme{number}n1p{number}", "/nonexistent") == {f"nvme{number}n1"}
+
+
+@target(b"\x02\x00\x06\x00\xe8\x03\x00\x00", b"\x08\x00\x02\x00\0\0\0\0\x01\x00\x07\x00\xff\xff\xff\xff")
+def access_lists(data):
+    """The kernel gives a version and then whole entries: a tag, permissions and an id."""
+    entries = [data[at : at + 8] for at in range(0, len(data) - 7, 8)]
+    others = any(entry[:2] in (b"\2\0", b"\x08\0") and entry[2] & 2 and any(entry[4:]) for entry in entries)
+    with mock.patch.object(os, "getxattr", return_value=b"\2\0\0\0" + b"".join(entries)):
+        assert trust._acl_lets_others_write("") == others

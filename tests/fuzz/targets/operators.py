@@ -3,14 +3,15 @@
 import argparse
 import contextlib
 
-from agent import adhoc, glossary
-from agent.commands import duration
+from agent import adhoc, commands, glossary
+from agent.commands import burnin, duration, report
 from agent.config import files, load, show
 from agent.config.schema import AgentTable
 from agent.errors import UsageError
 from agent.fleet import asking, hostlist, targets
 from agent.http import credentials
 from checks.contract.subjects import pci_address
+from checks.rdma.settings import Settings as RdmaSettings
 from tests.fuzz.targets.registry import as_file, target, text
 
 
@@ -35,6 +36,8 @@ def arguments(data):
     "[agent]\nautodetect = false\n[[checks.kernel.patterns]]\nreason = 'R'\npattern = '(?P<subject>x)'\n",
     '[agent]\nautodetect = false\n[checks.c]\ntype = "command"\ncommand = ["/a"]\nexit_codes = { 1 = "fail" }\n',
     '[agent]\nautodetect = false\n[checks.xid]\nseverity = { 79 = "warn" }\n[paths]\nsocket = "/run/a"\n',
+    '[agent]\nautodetect = false\n[checks.all_reduce]\nenv = { A = 1 }\ntransport = "nvlink"\nranks = "2"\n',
+    '[paths]\nsocket = "/run/a"\n[agent\n',
 )
 def config(data):
     with as_file(data) as file, contextlib.suppress(files.ConfigError):
@@ -78,3 +81,18 @@ def token_file(data):
         except files.ConfigError:
             return
         assert asking.read_token(str(file)).encode() == token
+
+
+@target("12.5%", "3", "dcgm, nvme_fio", "mlx5_0:1")
+def option_values(data):
+    word = text(data)
+    with contextlib.suppress(argparse.ArgumentTypeError):
+        assert 0 <= report._percent(word) <= 100
+    # argparse reports a ValueError as a wrong value too.
+    with contextlib.suppress(argparse.ArgumentTypeError, ValueError):
+        assert burnin._rounds(word) == float(word) >= 1
+    with contextlib.suppress(argparse.ArgumentTypeError):
+        assert commands.names(",".join(found := commands.names(word))) == found
+    with contextlib.suppress(ValueError):
+        ((device, port),) = RdmaSettings(ports=(word,)).listed()
+        assert word == device if port is None else int(word[len(device) + 1 :]) == port

@@ -2,20 +2,25 @@
 
 import asyncio
 import contextlib
+import fcntl
+import io
 import json
 import sqlite3
 import tempfile
 import types
 from pathlib import Path
+from unittest import mock
 
+from agent import client
 from agent.burnin import exports
 from agent.burnin.merge import merge
+from agent.children import leases
 from agent.children.child import RunningChild
 from agent.children.protocol import Job
 from agent.config import load
 from agent.errors import UsageError
 from agent.fleet import asking
-from agent.http import routes
+from agent.http import listeners, routes
 from agent.install import setup
 from agent.operators import Action
 from agent.snapshots import file as snapshot_file
@@ -117,3 +122,44 @@ def request_bodies(data):
     with contextlib.suppress(UsageError):
         action = asyncio.run(routes.body(types.SimpleNamespace(read=read), Action))
         assert 0 <= action.seconds < float("inf")
+
+
+@target('{"check":"vast","job":"42","since":1.5,"pid":7,"step":"stat /v","earlier_pids":[6],"owner":5}')
+def lease_notes(data):
+    """The lock says that a lease is taken, whatever a torn write has left of its note."""
+    with as_file(data) as file, open(file, "r+b") as held:
+        leases._lock(held.fileno(), fcntl.F_OFD_SETLK, fcntl.F_WRLCK, 0, 5000)
+        assert leases._holder_of(str(file)).deadline == 5
+
+
+@target(
+    'HTTP/1.0 200 OK\r\nServer: a\r\n\r\n{"step": "a"}\n{"result": {"status": "pass"}}\n',
+    'HTTP/1.0 200 OK\r\n\r\n{"error": "no such check"}\n',
+    "HTTP/1.0 404 Not Found\r\n\r\nno such gate\n",
+)
+def agent_replies(data):
+    """Only a reply that says 200 gives a result."""
+    connection = types.SimpleNamespace(
+        sendall=lambda _: None, settimeout=lambda _: None, makefile=lambda _: io.BytesIO(data)
+    )
+    for request in ("GET /v1/report", "POST /v1/run"):
+        with (
+            mock.patch.object(client, "_connect", return_value=contextlib.nullcontext(connection)),
+            contextlib.suppress(UsageError),
+        ):
+            client._exchange("", request, b"", None)
+            assert b" 200" in data.partition(b"\n")[0]
+
+
+@target("Bearer made-up", "bearer  made-up ", "Basic made-up")
+def authorization(data):
+    async def admitted(*_, **__):
+        return None
+
+    header = data.decode(errors="surrogateescape")
+    server = types.SimpleNamespace(token=b"made-up", _routes=types.SimpleNamespace(handle=admitted))
+    request = types.SimpleNamespace(path="/metrics", headers={"Authorization": header}, transport=None)
+    if refusal := asyncio.run(listeners.TcpServer._handle(server, request)):
+        assert (refusal.status, header == "Bearer made-up") == (401, False)
+    else:
+        assert (header[:7].lower(), header[7:].strip()) == ("bearer ", "made-up")

@@ -3,9 +3,13 @@
 import contextlib
 import json
 import os
+import types
+from unittest import mock
 
 import msgspec
 
+from agent.errors import UsageError
+from agent.fleet import targets
 from agent.install.doctor import site, slurm, units
 from agent.slurm import commands, plan
 from checks import Outcome, command, dcgm
@@ -13,11 +17,13 @@ from checks.all_reduce import causes
 from checks.command import vetting
 from checks.contract.judging import plain
 from checks.dcgm.probe import Observation, Said
+from checks.imex import CHECK as IMEX
 from checks.imex import output as imex
 from checks.imex.host import command_service
 from checks.readers import fio
 from checks.storage_bench import tools
 from checks.testing import Bench
+from tests.checks import test_imex as trays
 from tests.checks.all_reduce import test_judge as ranks
 from tests.fuzz.targets.registry import as_file, target, text, unbroken
 from tests.standins import benchmarks
@@ -28,6 +34,8 @@ from tests.standins import imex as imex_ctl
 @target("READY\n", imex_ctl.listing(3, down=[1]), imex_ctl.json_listing(2), "IMEX_CMD_ENABLED=1\n")
 def imex_output(data):
     plain([parse(text(data)) for parse in (imex.parse_state, imex.parse_domain, command_service)])
+    unbroken(Bench(IMEX).judge(trays.ready(text(data), ["tray1", imex_ctl.address(1)])))
+    assert unbroken(Bench(IMEX).judge(trays.not_ready(text(data)))).status != "pass"
 
 
 @target(
@@ -69,6 +77,21 @@ def slurm_and_systemd(data):
         plan.marker_in(commands.parse_node(text(data)).reason)
     for parse in (commands.parse_fleet, slurm.parse_config, units.parse, site.parse_environment):
         parse(text(data))
+    cluster = types.SimpleNamespace(slurm_settings=slurm.parse_config(text(data)))
+    for key in cluster.slurm_settings:
+        assert 0 <= slurm._number(cluster, key) < 1e10
+        assert all(word == word.lower() for word in slurm._words(cluster, key))
+
+
+@target("n1|192.0.2.1|host1\nn2|2001:db8::2|host2\n")
+def partition_listing(data):
+    with (
+        mock.patch.multiple(targets, _slurm_table=lambda _: None, _sinfo=lambda *_: text(data)),
+        contextlib.suppress(UsageError),
+    ):
+        found = targets.from_partition("gpu", 1, None)
+        assert found
+        assert all(f"{node.name}|{node.address}|{node.host_name}" in text(data) for node in found)
 
 
 @target(
@@ -94,3 +117,12 @@ def script_headers(data):
         program, *interpreters = vetting.code_of([str(file)], "")
     assert program == str(file)
     assert all(data.startswith(b"#!") and os.fsencode(name) in data.split(b"\n")[0] for name in interpreters)
+
+
+@target("-u\0/opt/a.py\0/data", "-W\0error\0-c\0print(1)", "-ec\0a.sh")
+def interpreter_arguments(data):
+    """What is vetted comes from the arguments, and none after a script can take it off the list."""
+    words = text(data).split("\0")
+    for program in ("/nonexistent/bash", "/nonexistent/python3.11", "/nonexistent/perl"):
+        assert set(vetting.code_of([program, *words], "")) <= {program, *map(os.path.abspath, words)}
+        assert "/nonexistent/a" in vetting.code_of([program, "/nonexistent/a", *words], "")
