@@ -27,7 +27,7 @@ NOT_LISTENING = AGENT.reason(
 )
 STATE_DAMAGED = AGENT.reason(
     "STATE_DAMAGED",
-    "The state file was damaged and is kept aside. Remembered faults and hardware may be missing.",
+    "The state file was damaged and is kept aside, with its history. Facts come from the spare copy, if sound.",
     action="Check the state disk and the node's parts, then remove the file named in the detail.",
     status="warn",
     scope="agent",

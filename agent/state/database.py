@@ -4,31 +4,34 @@ import contextlib
 import os
 import sqlite3
 import time
+import zlib
 from collections.abc import Iterable, Mapping
 from urllib.parse import quote
 
 from msgspec import Struct, structs
 
 FILE = "state.sqlite"
-VERSION = 1
 HISTORY_DAYS = 400
 HISTORY_ROWS = 50_000
 _LOCK_SECONDS = 2.0
 
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE facts (key TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
-CREATE TABLE history (
-    id INTEGER PRIMARY KEY, at REAL NOT NULL, kind TEXT NOT NULL, name TEXT NOT NULL, status TEXT NOT NULL,
-    text TEXT NOT NULL, run_id TEXT NOT NULL, job TEXT, who TEXT NOT NULL, "check" TEXT NOT NULL
-);
-PRAGMA user_version = {VERSION};
-COMMIT;
-"""
+# Each makes the next format of the one before.
+_MIGRATIONS = (
+    """
+    CREATE TABLE facts (key TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
+    CREATE TABLE history (
+        id INTEGER PRIMARY KEY, at REAL NOT NULL, kind TEXT NOT NULL, name TEXT NOT NULL, status TEXT NOT NULL,
+        text TEXT NOT NULL, run_id TEXT NOT NULL, job TEXT, who TEXT NOT NULL, "check" TEXT NOT NULL
+    );
+    """,
+    "ALTER TABLE facts ADD COLUMN checksum INTEGER;",  # SQLite does not notice damage inside a value
+)
+VERSION = len(_MIGRATIONS)
 _BOOTED_AT = time.time() - time.monotonic()  # by the wall clock as we found it
 _COLUMNS = 'at, kind, name, status, text, run_id, job, who, "check"'
 # Damage can also give a complaint that is not UTF-8, or a record too long to allocate.
 ERRORS = (sqlite3.Error, OSError, UnicodeDecodeError, MemoryError)
+_DAMAGE = ("no such", "table ", "duplicate column", "unsupported file format", "Could not decode")
 
 
 class NewerFormatError(sqlite3.OperationalError):
@@ -62,7 +65,7 @@ class Query(Struct, frozen=True):
 def is_damage(error: Exception) -> bool:
     """As opposed to a disk that is full, read-only or busy."""
     if isinstance(error, sqlite3.OperationalError):
-        return str(error).startswith(("no such", "table ", "unsupported file format", "Could not decode"))
+        return str(error).startswith(_DAMAGE)
     return isinstance(error, sqlite3.DatabaseError | UnicodeDecodeError | MemoryError)
 
 
@@ -77,8 +80,9 @@ def connect(folder: str, *, create: bool) -> sqlite3.Connection:
         version = connection.execute("PRAGMA user_version").fetchone()[0]
         if version > VERSION:
             raise NewerFormatError(f"it has format {version}, and this healthctl reads up to {VERSION}")
-        if version == 0 and create:
-            connection.executescript(_SCHEMA)
+        if version < VERSION and create:
+            steps = "".join(_MIGRATIONS[max(version, 0) :])
+            connection.executescript(f"BEGIN; {steps} PRAGMA user_version = {VERSION}; COMMIT;")
     except BaseException:
         connection.close()
         raise
@@ -86,12 +90,17 @@ def connect(folder: str, *, create: bool) -> sqlite3.Connection:
 
 
 def read_facts(connection: sqlite3.Connection, into: dict[str, bytes]) -> None:
-    """Row by row, so that what precedes any damage is kept."""
-    if connection.execute("PRAGMA user_version").fetchone()[0]:
-        for key, value in connection.execute("SELECT key, CAST(value AS BLOB) FROM facts"):
-            if not (isinstance(key, str) and isinstance(value, bytes)):
-                raise sqlite3.DatabaseError("a fact has lost its key or its value")
+    """Row by row, so that whatever is sound is kept."""
+    version = connection.execute("PRAGMA user_version").fetchone()[0]
+    query = f"SELECT key, CAST(value AS BLOB), {'NULL' if version == 1 else 'checksum'} FROM facts"
+    sound = True
+    for key, value, checksum in connection.execute(query) if version else ():
+        if isinstance(key, str) and isinstance(value, bytes) and checksum in (None, _checksum(key, value)):
             into[key] = value
+        else:
+            sound = False
+    if not sound:
+        raise sqlite3.DatabaseError("a fact is damaged")
 
 
 def read_facts_in_mid_write(folder: str, into: dict[str, bytes]) -> None:
@@ -101,8 +110,10 @@ def read_facts_in_mid_write(folder: str, into: dict[str, bytes]) -> None:
         read_facts(connection, into)
 
 
-def verify(connection: sqlite3.Connection) -> None:
-    if (answer := connection.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+def verify(connection: sqlite3.Connection, *, history: bool) -> None:
+    if (
+        answer := connection.execute(f"PRAGMA quick_check({1 if history else 'facts'})").fetchone()[0]
+    ) != "ok":
         raise sqlite3.DatabaseError(answer)
 
 
@@ -112,7 +123,7 @@ def write(connection: sqlite3.Connection, facts: Mapping[str, bytes | None], eve
             if value is None:
                 connection.execute("DELETE FROM facts WHERE key = ?", (key,))
             else:
-                connection.execute("REPLACE INTO facts VALUES (?, ?)", (key, value))
+                connection.execute("REPLACE INTO facts VALUES (?, ?, ?)", (key, value, _checksum(key, value)))
         connection.executemany(
             f"INSERT INTO history ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             map(structs.astuple, events),
@@ -149,3 +160,7 @@ def kept_aside(folder: str) -> list[str]:
         return sorted(f"{folder}/{name}" for name in os.listdir(folder) if name.startswith(f"{FILE}.damaged"))
     except OSError:
         return []
+
+
+def _checksum(key: str, value: bytes) -> int:
+    return zlib.crc32(value, zlib.crc32(key.encode()))

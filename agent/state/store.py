@@ -13,7 +13,7 @@ import msgspec
 
 from agent.errors import UsageError
 from agent.reasons import STATE_DAMAGED, STATE_UNSAVED
-from agent.state import database
+from agent.state import database, spare
 from agent.state.database import Event, Query
 from agent.text import printable
 from agent.threads import in_thread
@@ -122,28 +122,38 @@ class Store:
 
     def _open(self, folder: str) -> None:
         try:
-            if not self.writable:
-                os.stat(f"{folder}/{database.FILE}")
-            self._connection = database.connect(folder, create=self.writable)
-            database.read_facts(self._connection, self._facts)
-            if self.writable:
-                database.verify(self._connection)
-        except FileNotFoundError:
-            pass
+            self._load(folder)
         except database.ERRORS as error:
             self.unreadable = str(error) or repr(error)
             self._disconnect()
-            if self.writable and database.is_damage(error):
-                self._save({}, [], damaged=True)
-            elif not isinstance(error, database.NewerFormatError):
+            if not isinstance(error, database.NewerFormatError):
                 with contextlib.suppress(*database.ERRORS):
                     database.read_facts_in_mid_write(folder, self._facts)
+            self._facts = spare.read(folder) | self._facts
+            if self.writable and database.is_damage(error):
+                self._save({}, [], damaged=True)
         if self.writable:
             self._aside = database.kept_aside(folder)
         else:
             self._disconnect()
             # Only whoever can drop a checkpoint may resume from it.
             self._facts = {k: v for k, v in self._facts.items() if not k.startswith("checkpoint/")}
+
+    def _load(self, folder: str) -> None:
+        existed = True
+        try:
+            os.stat(f"{folder}/{database.FILE}")
+        except FileNotFoundError:
+            existed = False
+        if existed or self.writable:
+            self._connection = database.connect(folder, create=self.writable)
+            database.read_facts(self._connection, self._facts)
+            if existed and not self._facts and spare.read(folder):
+                raise sqlite3.DatabaseError("it has been emptied")  # to SQLite, that is a new file
+            if self.writable or self._facts:
+                database.verify(self._connection, history=self.writable)
+            if self.writable:
+                spare.write(folder, self._facts)
 
     def _disconnect(self) -> None:
         if self._connection:
@@ -185,6 +195,8 @@ class Store:
                 facts = {**self._facts.copy(), **facts}  # the file may be a new one
             database.write(self._connection, facts, events)
             self._unsaved = self.unreadable = ""
+            if facts:
+                spare.write(self.folder, self._facts.copy())
         except database.ERRORS as error:
             self._unsaved = str(error) or repr(error)
             self._disconnect()

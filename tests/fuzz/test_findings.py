@@ -38,8 +38,8 @@ def test_no_parser_breaks_on_a_damaged_seed(name, data, cut, filler):
     [
         pytest.param(b"CREATE TABLE facts", b"CREATE TA\xfb\xfbE facts", id="a schema that is not UTF-8"),
         pytest.param(b"pause{}", b"pa\xfbse{}", id="a key that is not UTF-8"),
-        pytest.param(b"\x03\x17\x10pause", b"\x03\x00\x1apause", id="a key that is NULL"),
-        pytest.param(b"\x03\x17\x10pause", b"\x03\x1b\x00pause", id="a value that is NULL"),
+        pytest.param(b"\x04\x17\x10", b"\x04\x00\x1a", id="a key that is NULL"),
+        pytest.param(b"\x04\x17\x10", b"\x04\x1b\x00", id="a value that is NULL"),
     ],
 )
 def test_a_damaged_state_file_stops_neither_a_local_gate_nor_the_agent(tmp_path, sound, damaged):

@@ -120,3 +120,12 @@ def test_a_fault_outlives_damage_to_the_file_under_a_running_agent(node):
     assert act(node, "silence", check="xid")["saved"]
     node.stop(signal.SIGKILL)
     assert (failing(node.serve()), warnings(node)) == (["0000:18:00.0"], ["STATE_DAMAGED"])
+
+
+@pytest.mark.parametrize("damage", [lambda sound: b"", lambda sound: sound.replace(b"0000:18", b"0000:19")])
+def test_a_fault_outlives_damage_to_the_file_while_no_agent_runs(node, damage):
+    remember_a_fault(node)
+    file = node.state_dir / "state.sqlite"
+    file.write_bytes(damage(file.read_bytes()))
+    assert node.healthctl("gate", "prolog", "--local").stdout.startswith(FALLEN)
+    assert (failing(node.serve()), warnings(node)) == (["0000:18:00.0"], ["STATE_DAMAGED"])

@@ -1,10 +1,13 @@
 import asyncio
 import contextlib
+import random
 import sqlite3
 import time
 
+import pytest
+
 from agent.clock import Moment
-from agent.state import database, evidence
+from agent.state import database, evidence, spare
 from agent.state.database import Event, Query
 from agent.state.overrides import Overrides, Term
 from agent.state.store import Store
@@ -46,11 +49,14 @@ def test_format_1_opens_whole(tmp_path):
             INSERT INTO history VALUES (1, 5, 'gate', 'prolog', 'deny', 'X[Y]: z', 'r', '7', '', 'vast');
             PRAGMA user_version = 1;
         """)
-    store = Store(str(tmp_path), writable=True)
-    assert Overrides.load(store).pause == Term(Moment(9, 2, "b"), "root", "fan")
-    assert asyncio.run(store.history(Query(job="7"))) == [
-        Event(5, "gate", "prolog", "deny", "X[Y]: z", "r", "7", "", "vast")
-    ]
+    for writable in (False, True):
+        store = Store(str(tmp_path), writable=writable)
+        assert Overrides.load(store).pause == Term(Moment(9, 2, "b"), "root", "fan")
+        assert asyncio.run(store.history(Query(job="7"))) == [
+            Event(5, "gate", "prolog", "deny", "X[Y]: z", "r", "7", "", "vast")
+        ]
+        assert (save(store, a=1), reasons(store)) == (writable, [])
+    assert all(Store(str(tmp_path)).get(key) for key in ("a", "overrides"))
 
 
 def test_a_damaged_file_is_kept_aside_and_said(tmp_path):
@@ -64,6 +70,47 @@ def test_a_damaged_file_is_kept_aside_and_said(tmp_path):
     aside.unlink()
     asyncio.run(store.look_again())
     assert reasons(store) == []
+
+
+FACTS = {"fault": [79, "0000:18:00.0"], "long": "x" * 5000, "pause": {"who": "root"}}
+
+
+def damages(sound):
+    chance = random.Random(9)
+    yield from (b"", sound[:100], sound[:4096], bytes(len(sound)), chance.randbytes(len(sound)))
+    yield from (sound.replace(b"[79,", b"[13,"), sound.replace(b"fault", b"vault"))
+    yield sound[:63] + b"\x09" + sound[64:]  # the format's number
+    yield sound[:4100] + b"\x01" + sound[4101:]  # the number of facts on their page
+    used = [at for at, byte in enumerate(sound) if byte not in b"\0x"]
+    for at in chance.sample(used, 60):
+        yield sound[:at] + bytes([sound[at] ^ 1 << chance.randrange(8)]) + sound[at + 1 :]
+
+
+@pytest.mark.parametrize("writable", [False, True])
+def test_no_damage_to_the_file_loses_or_alters_a_fact(tmp_path, writable):
+    save(Store(str(tmp_path), writable=True), **FACTS)
+    for number, damaged in enumerate(damages((tmp_path / database.FILE).read_bytes())):
+        (folder := tmp_path / str(number)).mkdir()
+        (folder / database.FILE).write_bytes(damaged)
+        (folder / spare.FILE).write_bytes((tmp_path / spare.FILE).read_bytes())
+        stores = Store(str(folder), writable=writable), Store(str(folder))
+        assert [{key: store.get(key) for key in FACTS} for store in stores] == [FACTS, FACTS], number
+
+
+def test_a_sound_fact_outranks_an_old_spare_and_a_torn_spare_counts_for_nothing(tmp_path):
+    file, copy = tmp_path / database.FILE, tmp_path / spare.FILE
+    save(Store(str(tmp_path), writable=True), a="sound", b="new")
+    file.write_bytes(file.read_bytes().replace(b"sound", b"round"))
+    spare.write(str(tmp_path), {"a": b'"spare"', "b": b'"old"'})
+    assert [Store(str(tmp_path)).get(key) for key in "ab"] == ["spare", "new"]
+    copy.write_bytes(copy.read_bytes().replace(b"spare", b"spore"))
+    assert [Store(str(tmp_path)).get(key) for key in "ab"] == [None, "new"]
+
+
+def test_removing_the_file_starts_afresh(tmp_path):
+    spare.write(str(tmp_path), {"a": b"1"})
+    stores = [Store(str(tmp_path), writable=writable) for writable in (False, True, False)]
+    assert [(store.get("a"), reasons(store)) for store in stores] == [(None, [])] * 3
 
 
 def test_damage_under_a_running_agent_loses_nothing_that_it_remembers(tmp_path):
