@@ -30,7 +30,8 @@ def _comparable(name: str) -> str:
 
 def connected(domain: Domain, a: int, b: int) -> bool:
     """A listing can be trimmed, so only what it says counts against a pair."""
-    return all(link == "connected" for link in _between(domain, a, b))
+    members = domain.members
+    return members[a].links.get(b, "connected") == members[b].links.get(a, "connected") == "connected"
 
 
 def mismatch(domain: Domain, a: int, b: int) -> str | None:

@@ -1,5 +1,6 @@
 """What nvidia-imex-ctl prints: a state for `-q`, and for `-N` the domain as text or as JSON."""
 
+import functools
 import re
 from typing import Literal
 
@@ -62,6 +63,7 @@ def parse_state(text: str) -> str | None:
     return words[0] if len(words) == 1 and re.fullmatch(r"[A-Z]+(_[A-Z]+)+", words[0]) else None
 
 
+@functools.lru_cache(maxsize=1)  # the probe and then the judge read the same listing
 def parse_domain(text: str) -> Domain | None:
     text = _ESCAPE.sub("", text)
     start = re.search(r"^[ \t]*\{", text, re.MULTILINE)

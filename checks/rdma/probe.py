@@ -5,7 +5,16 @@ from msgspec import Struct
 from checks import Context, Outcome
 from checks.rdma.reasons import DROP_COUNTERS, ERROR_COUNTERS
 from checks.rdma.settings import Settings
-from checks.readers.rdma import Device, Port, Query, bridge_marks, list_devices, read_ports, with_bridges
+from checks.readers.rdma import (
+    Device,
+    Port,
+    Query,
+    bridge_marks,
+    list_devices,
+    read_ports,
+    unasked,
+    with_bridges,
+)
 
 
 class Reading(Struct, frozen=True):
@@ -24,7 +33,9 @@ async def probe(context: Context, settings: Settings) -> Observation:
         listed = {device for device, _ in settings.listed()}
         chosen = [device for device in devices if device.name in listed]
     else:
-        marks = await context.shared(bridge_marks) if devices else {}
+        marks = context.last(bridge_marks) or {}
+        if unasked(devices, marks):
+            marks = await context.shared(bridge_marks)
         devices = with_bridges(devices, (address for address, marked in marks.items() if marked))
         chosen = [
             d for d in devices if not (d.virtual_function or d.management_bridge or settings.ignores(d.name))

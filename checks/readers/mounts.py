@@ -1,5 +1,6 @@
 """The mount table, from mountinfo. Reading it asks nothing of any file server."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -60,6 +61,7 @@ def read_table(procfs: str) -> bytes:
         raise MountTableError(f"cannot read {path}: {error.strerror}") from None
 
 
+@functools.lru_cache(maxsize=1)  # a probe reads the table again and again, to see that nothing changed
 def mount_holding(table: bytes, path: str) -> Mount | None:
     """The mount that a walk to `path` ends on, were there no symlinks."""
     path = normal(path)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct, structs
 
@@ -104,12 +104,16 @@ def with_bridges(devices: list[Device], marked: Iterable[str]) -> list[Device]:
     return [structs.replace(device, management_bridge=device.slot in slots) for device in devices]
 
 
+def unasked(devices: list[Device], marks: Mapping[str, bool]) -> list[Device]:
+    """The cards whose product data has yet to be read."""
+    return [d for d in devices if d.address and d.address not in marks and not d.virtual_function]
+
+
 async def bridge_marks(context: Context) -> dict[str, bool]:
     """A shared reader: `has_bridge_mark` by PCI address. Each card is asked once in the agent's life."""
     known = dict(context.last(bridge_marks) or {})
     sysfs = context.paths.sysfs
-    new = [d for d in list_devices(sysfs) if d.address and d.address not in known and not d.virtual_function]
-    if new:
+    if new := unasked(list_devices(sysfs), known):
         queries = {device.lease: Query(sysfs, device.name) for device in new}
         outcomes = await context.survey(
             has_bridge_mark, queries, timeout=min(_VPD_SECONDS, context.remaining() / 2)

@@ -6,7 +6,7 @@ import re
 
 def attribute(path: str) -> str:
     """The text of a small file, here or in /proc, or "" if it cannot be read."""
-    # A run reads thousands of these, and open() costs twice what this does.
+    # A run reads one for each process and PCI function, and open() costs a third more.
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -2,16 +2,14 @@
 
 import ipaddress
 import os
-import sys
 from collections.abc import Iterator
 
 from msgspec import Struct
 
 from checks.readers.mounts import Mount
+from checks.vast.sockets import ESTABLISHED, SYN_SENT, V4_MAPPED, to_port
 
 _NFS_PORT = 2049
-_ESTABLISHED, _SYN_SENT = b"01", b"02"
-_V4_MAPPED = 0xFFFF << 32
 
 Ranges = list[tuple[int, int]]  # inclusive, with IPv4 in its mapped form
 
@@ -41,14 +39,14 @@ def count(mount: Mount, procfs: str, sysfs: str) -> Peers:
     # A table costs a walk of the kernel's whole socket hash, so the other is read only if need be.
     for table in ("tcp6", "tcp") if transport == "tcp6" else ("tcp", "tcp6"):
         try:
-            sockets = [s for s in _sockets(procfs, table, port) if any(a <= s[0] <= z for a, z in ranges)]
+            sockets = [s for s in to_port(procfs, table, port) if any(a <= s[0] <= z for a, z in ranges)]
         except (OSError, ValueError) as error:
             if table == transport:
                 return Peers(f"cannot read the socket table: {error}")
             continue
-        connected = [address for address, state in sockets if state == _ESTABLISHED]
+        connected = [address for address, state in sockets if state == ESTABLISHED]
         found.peers, found.established = len(set(connected)), len(connected)
-        found.syn_sent += sum(state == _SYN_SENT for _, state in sockets)
+        found.syn_sent += sum(state == SYN_SENT for _, state in sockets)
         if connected:
             break
     return found
@@ -86,18 +84,4 @@ def _rpc_switches(sysfs: str) -> Iterator[set[str]]:
 
 def _number(text: str) -> int:
     address = ipaddress.ip_address(text.partition("%")[0])
-    return int(address) | (_V4_MAPPED if address.version == 4 else 0)
-
-
-def _sockets(procfs: str, table: str, port: int) -> Iterator[tuple[int, bytes]]:
-    """The peer and state of each socket to `port`. NFS sockets belong to no process, so nothing else tells."""
-    ending = b":%04X" % port
-    path = f"{procfs}/net/{table}"
-    with open(path if os.path.exists(path) else f"{procfs}/self/net/{table}", "rb") as file:
-        for line in file:
-            if ending in line and len(fields := line.split(None, 4)) > 3 and fields[2].endswith(ending):
-                # The address is printed as 32-bit words in the host's byte order.
-                packed = bytes.fromhex(fields[2][: -len(ending)].decode())
-                if sys.byteorder == "little":
-                    packed = b"".join(packed[at : at + 4][::-1] for at in range(0, len(packed), 4))
-                yield int.from_bytes(packed, "big") | (_V4_MAPPED if len(packed) == 4 else 0), fields[3]
+    return int(address) | (V4_MAPPED if address.version == 4 else 0)

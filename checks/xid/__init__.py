@@ -63,8 +63,8 @@ async def probe(context: Context, settings: Settings) -> Observation:
                 context.shared(read_gpus), min(_NVML_PATIENCE_SECONDS, context.remaining() / 2)
             )
         log = await context.kernel_log(DriverDigest)
-    # Walking the bus takes milliseconds, which a gate that waits on a fault is spared.
-    has_gpus = bool(log.summary.found.events or nvidia_gpus(context.paths.sysfs))
+    # Walking the bus takes milliseconds, so that comes last.
+    has_gpus = bool(log.summary.found.events or context.last(read_gpus) or nvidia_gpus(context.paths.sysfs))
     return Observation(log, has_gpus, _readings(context))
 
 

@@ -1,6 +1,8 @@
+import contextlib
 import csv
 import ipaddress
 import re
+import socket
 import sys
 
 import pytest
@@ -140,6 +142,54 @@ def test_with_dns_the_servers_come_from_the_rpc_layer_or_stay_unknown(node):
             f"sys/kernel/sunrpc/xprt-switches/switch-{switch}/xprt-{address[-1]}-tcp/dstaddr", f"{address}\n"
         )
     assert count(node, dns).peers == 1
+
+
+@contextlib.contextmanager
+def connections(*addresses):
+    """A connection to each of these loopback addresses, all on the one port that it gives."""
+    with contextlib.ExitStack() as stack:
+        port = 0
+        for address in dict.fromkeys(addresses):
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            try:
+                server = socket.create_server((address, port), family=family, backlog=len(addresses))
+            except OSError as error:
+                pytest.skip(f"cannot listen on {address}: {error}")
+            port = stack.enter_context(server).getsockname()[1]
+        for address in addresses:
+            stack.enter_context(socket.create_connection((address, port)))
+        yield port
+
+
+@pytest.mark.parametrize("source", ["_ask", "_read"])
+@pytest.mark.parametrize(
+    ("addresses", "options", "expected"),
+    [
+        # More than one netlink message holds, and a server that is not the mount's.
+        (["127.0.0.2"] * 120 + ["127.0.0.3", "127.0.0.9"], "remoteports=127.0.0.2-127.0.0.4", (2, 121)),
+        (["::1"], "proto=tcp6,addr=::1", (1, 1)),
+    ],
+)
+def test_netlink_and_the_table_count_real_connections_alike(
+    monkeypatch, source, addresses, options, expected
+):
+    def refuse(*arguments):
+        raise PermissionError
+
+    try:
+        socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, 4).close()
+    except OSError:
+        pytest.skip("this kernel or sandbox has no sock_diag")
+    monkeypatch.setattr(f"checks.vast.sockets.{'_read' if source == '_ask' else '_ask'}", refuse)
+    with connections(*addresses) as port:
+        found = peers.count(mount_holding(table(f"rw,port={port},{options}"), "/vast"), "/proc", "/sys")
+    assert found == Peers("", *expected, port=port)
+
+
+def test_the_table_of_another_procfs_is_not_mixed_with_our_own_sockets(node):
+    node.write("proc/net/tcp", sockets())
+    with connections("127.0.0.1") as port:
+        assert count(node, table(f"rw,port={port},addr=127.0.0.1")) == Peers(port=port)
 
 
 def test_any_server_is_found_in_either_socket_table(node):
