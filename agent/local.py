@@ -3,16 +3,14 @@
 import asyncio
 import logging
 import signal
-import sys
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from agent import logs
+from agent import display, logs
 from agent.children.launcher import Launcher
 from agent.config.schema import Config
 from agent.monitor import Monitor
 from agent.state.store import Store
-from agent.text import printable
 from checks import Finding
 from checks.contract.judging import plain
 
@@ -32,12 +30,12 @@ def run(
     launcher.fork_server()
     logs.start(logging.CRITICAL)
     if rejection:
-        print(f"healthctl: {printable(rejection.detail)}", file=sys.stderr)
+        display.complain(rejection.detail)
 
     async def main() -> T:
         store = Store(None if state == "none" else config.paths.state_dir, writable=state == "write")
         if gating and store.unreadable:
-            print(f"healthctl: {printable(store.findings()[-1].detail)}", file=sys.stderr)
+            display.complain(store.findings()[-1].detail)
         monitor = Monitor(config, store, launcher, live=False, gating=gating)
         try:
             result = await work(monitor)
