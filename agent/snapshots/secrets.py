@@ -82,6 +82,9 @@ def masked(value: Any, key: str = "") -> Any:
     for at, secret in _in_arguments(value):
         before, found, after = arguments[at].rpartition(secret)
         arguments[at] = before + REMOVED + after if found else arguments[at]
+    # A script can quote or escape its password, which then does not occur as it is read.
+    for at in {at for at, secret in _in_arguments(arguments) if secret != REMOVED}:
+        arguments[at] = REMOVED
     return arguments
 
 
@@ -181,11 +184,7 @@ def _scrubber(secrets: set[str], words: set[str]) -> Callable[[str], str]:
     lines = {
         line for s in secrets for line in map(str.strip, s.splitlines()) if len(line) >= _SHORTEST_FRAGMENT
     }
-    spellings = {
-        spelling
-        for s in (secrets | lines) - {REMOVED}
-        for spelling in (s, printable(s), json.dumps(s)[1:-1], repr(s)[1:-1], quote(s, "", errors="replace"))
-    }
+    spellings = {spelling for s in (secrets | lines) - {REMOVED} for spelling in _spellings(s)}
     longest_first = sorted(spellings, key=len, reverse=True)
     whole = re.compile("|".join(map(re.escape, [REMOVED, *longest_first])))
     # What is left of a path when it is cut is just another path.
@@ -203,6 +202,12 @@ def _scrubber(secrets: set[str], words: set[str]) -> Callable[[str], str]:
         return _IN_TEXT.sub(in_text, text)
 
     return scrub
+
+
+def _spellings(secret: str) -> Iterator[str]:
+    yield from (secret, printable(secret), json.dumps(secret)[1:-1], repr(secret)[1:-1])
+    yield quote(secret, "", errors="replace")
+    yield from (secret.replace("'", quoted) for quoted in ("'\\''", "'\"'\"'"))  # as sh -x and shlex write it
 
 
 def _without_fragments(text: str, secret: str) -> str:

@@ -112,6 +112,19 @@ def test_a_password_in_a_url_goes_decoded_too():
     assert cleaned({"command": command}, "p@ss word was refused")[1] == "REDACTED was refused"
 
 
+@pytest.mark.parametrize(
+    "script",
+    ["tool -P 'it'\\''s-hunter2'", r"tool -P hunter\$2", 'tool --password "hunter"2', "tool -P a all"],
+)
+def test_a_script_goes_whole_if_its_password_cannot_be_cut_out(script):
+    assert cleaned({"command": ["sh", "-c", script]}, "")[0] == {"command": ["sh", "-c", "REDACTED"]}
+
+
+def test_a_password_goes_from_a_shells_trace():
+    said = cleaned({"command": ["tool", "-P", "it's-hunter2"]}, r"+ login 'it'\''s-hunter2'")[1]
+    assert said == "+ login 'REDACTED'"
+
+
 def test_a_long_word_that_is_nearly_random_stays():
     """A pattern that backtracks would take minutes over it."""
     command = ["tool", "a1" * 65_000 + "!"]

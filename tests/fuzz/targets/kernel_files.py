@@ -9,7 +9,7 @@ from unittest import mock
 
 from agent import hung_jobs, jobs
 from agent.init import disks, draft
-from checks import Paths, nvme_fio
+from checks import Paths
 from checks.contract import trust
 from checks.contract.judging import plain
 from checks.host.judge import parse_units
@@ -167,7 +167,7 @@ def drive_names(data):
     device, paths = f"/dev/disk/{text(data[:255])}".replace("\0", ""), Paths(devfs="/nonexistent")
     drive = controllers.Controller("nvme0", "0000:c1:00.0", namespaces={"nvme0n1": 1, "nvme0n2": 2})
     if controllers.resolve(paths, device, [drive]) == drive and controllers._LASTING_NAME.fullmatch(device):
-        assert nvme_fio._block_device(paths, device, drive) in drive.namespaces
+        assert controllers.block_device_of(paths, device, drive) in drive.namespaces
     number = int.from_bytes(data[:2], "little")
     assert disks._bottom(f"nvme{number}n1p{number}", "/nonexistent") == {f"nvme{number}n1"}
 
