@@ -37,7 +37,7 @@ _SIGNATURES = {
     r"SYSTEM_NOT_READY|system not yet initialized": Cause(
         True, "Start Fabric Manager and let the GPUs register" + _AGAIN
     ),
-    r"MNNVL .* is available but not": Cause(
+    r"MNNVL .{0,80} is available but not": Cause(
         True, "Check nvidia-imex-ctl -N and /dev/nvidia-caps-imex-channels" + _AGAIN
     ),
     r"out.?of.?memory|MemoryError|can(no|')t allocate memory|bad_alloc": OUT_OF_MEMORY,
@@ -67,7 +67,7 @@ _ECHO = re.compile(
     r"remote process exited|ncclRemoteError|(closed|reset) by (remote )?peer|Connection (closed|refused)"
     r"|Broken pipe|timed out|timeout"
     # NCCL calls it an internal or a system error when a peer's proxy thread is gone.
-    r"|Socket recv failed while polling|ncclProxy\w+ call to|Software caused connection abort",
+    r"|Socket recv failed while polling|ncclProxy\w{1,64} call to|Software caused connection abort",
     re.IGNORECASE,
 )
 

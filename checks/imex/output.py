@@ -135,6 +135,6 @@ def _link(status: str) -> Link:
         return "version"
     if "MISMATCH" in status:
         return "node list"
-    if re.search("AUTH.*(ERROR|FAIL)", status):
+    if re.search("AUTH.{0,40}(ERROR|FAIL)", status):
         return "authentication"
     return "connected" if status == "CONNECTED" else "unconnected"

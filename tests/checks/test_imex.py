@@ -64,6 +64,11 @@ def test_an_even_split_drains_neither_half(count):
     assert found(verdict) == [("warn", "DOMAIN_DEGRADED")]
 
 
+def test_an_endless_link_status_is_only_unconnected():
+    text = json_listing(2).replace('"CONNECTED"', f'"{"AUTH" * 250_000}"', 1)
+    assert "unconnected" in parse_domain(text).members[1].links.values()
+
+
 def test_versions_that_differ_and_connect_are_healthy():
     assert Bench(CHECK).judge(ready(listing(versions={0: "580.95.05"}))).status == "pass"
 

@@ -102,7 +102,18 @@ def _records(file: IO[bytes]) -> Iterator[KernelRecord]:
         return journal.from_json(rest)
     if journal.VERBOSE_START.search(first[1]) or first[1].startswith("__CURSOR="):
         return journal.from_fields(rest)
-    return lines.parse(rest)
+    return lines.parse(_without_fields(rest))
+
+
+def _without_fields(numbered: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """Read as lines, the journal's fields would hide every fault, and the log would pass."""
+    for number, line in numbered:
+        if journal.ANY_FORM.match(line):
+            raise ValueError(
+                f"has the fields of journalctl or dmesg --json on line {number}, after other text; "
+                "remove the prompt, banner or label before them"
+            )
+        yield number, line
 
 
 def _text_lines(stream: _Stream) -> Iterator[str]:

@@ -7,9 +7,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from checks import KernelRecord
+from checks.readers.saved_log.lines import MAX_RECORD
 
 JSON_START = re.compile(r'(?:data: )?(?:\[\s*)?\{\s*(?:"|$)|\[$')
-VERBOSE_START = re.compile(r"\[s=[0-9a-f]+;i=[^\]]*\]$")
+VERBOSE_START = re.compile(r"\[s=[0-9a-f]+;i=[^\[\]]*\]$")
+# A line of any of these forms, with or without a label from pdsh or grep.
+ANY_FORM = re.compile(
+    r"""(?:\S{1,255}:\ ?)?(?:
+        (?:data:\ )?\[?\{\ ?"(?:.*")?MESSAGE"\ ?:
+      | \s{1,4}"(?:MESSAGE|dmesg)"\ ?:
+      | (?:\ {4})?_TRANSPORT=
+    )""",
+    re.VERBOSE,
+)
 
 _FIELD = re.compile(r"(?: {4})?([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
 _MAX_FIELD = 1 << 26
@@ -73,7 +83,8 @@ def from_fields(lines: Iterable[tuple[int, str]]) -> Iterator[KernelRecord]:
             key = field[1]
             entry[key] = field[2]
         elif line.startswith(" ") and key in entry:
-            entry[key] += "\n" + line.lstrip()
+            if len(entry[key]) < MAX_RECORD:
+                entry[key] += "\n" + line.lstrip()
         else:
             yield from _record(entry, start)
             entry, start = {}, number
@@ -94,7 +105,7 @@ def _record(entry: Mapping[str, Any], line: int) -> Iterator[KernelRecord]:
     if isinstance(text, list) and all(isinstance(byte, int) and 0 <= byte < 256 for byte in text):
         text = bytes(text).decode(errors="backslashreplace")
     if ours and isinstance(text, str):
-        yield KernelRecord(line, uptime, text)
+        yield KernelRecord(line, uptime, text[:MAX_RECORD])
 
 
 def _number(value: object) -> float:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from checks import KernelRecord
 
-_MAX_RECORD = 8192
+MAX_RECORD = 8192
 # dmesg and journalctl indent the later lines of a message by the width of the header.
 _CONTINUATION_INDENT = 8
 
@@ -103,7 +103,7 @@ def parse(lines: Iterable[tuple[int, str]]) -> Iterator[KernelRecord]:
         indent = len(line) - len(body)
         if continues_at is not None and indent >= continues_at:
             # In /dev/kmsg such lines are metadata.
-            if record and not raw and len(record.text) < _MAX_RECORD:
+            if record and not raw and len(record.text) < MAX_RECORD:
                 record = record._replace(text=f"{record.text}\n{body}")
             continue
         if record:
@@ -111,7 +111,7 @@ def parse(lines: Iterable[tuple[int, str]]) -> Iterator[KernelRecord]:
         kmsg = _KMSG.fullmatch(body)
         raw = kmsg is not None
         text, uptime, has_header = _from_kmsg(kmsg) if kmsg else headers.strip(body)
-        record = KernelRecord(number, uptime, text[:_MAX_RECORD]) if text else None
+        record = KernelRecord(number, uptime, text[:MAX_RECORD]) if text else None
         continues_at = indent + (1 if raw else _CONTINUATION_INDENT) if has_header else None
     if record:
         yield record

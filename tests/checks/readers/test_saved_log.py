@@ -185,6 +185,31 @@ def test_structured_forms_give_the_kernels_entries_alone(records, form):
     assert first.sequence < second.sequence
 
 
+@pytest.mark.parametrize("form", STRUCTURED)
+def test_a_structured_form_after_a_prompt_is_not_taken_for_a_clean_log(records, form):
+    content = STRUCTURED[form]
+    with pytest.raises(SavedLogError, match="remove the prompt, banner or label"):
+        records(b"$ journalctl -k\n" + (content.encode() if isinstance(content, str) else content))
+
+
+def test_json_behind_a_label_is_refused_and_json_in_a_programs_message_is_not(texts):
+    line = json.dumps(ENTRIES[-1])
+    with pytest.raises(SavedLogError, match="on line 1"):
+        texts(f"gpu001: {line}\n")
+    assert texts(f"May 27 16:50:10 h app[7]: {line}\nMay 27 16:50:10 h kernel: hello\n") == ["hello"]
+
+
+def test_an_endless_message_is_cut(texts):
+    """Each of these took quadratic time, here or in a check's patterns."""
+    for log in (
+        "[s=1;i=" * 140_000,
+        verbose({"MESSAGE": f"{XID}\n" * 50_000}),
+        json.dumps({"MESSAGE": "x" * 9000}),
+    ):
+        (text,) = texts(log)
+        assert len(text) == 8192
+
+
 LOG = f"[ 1.000000] hello\n[ 2.000000] {XID}\n"
 SAVED = {
     **{name: LOG.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")},
