@@ -97,7 +97,8 @@ def _has_aborted(step: Step, path: str, mount: Mount, sysfs: str) -> bool:
         with open(f"{sysfs}/fs/ext4/{device}/errors_count") as errors:
             if int(errors.read()) and not mount.read_only:
                 step("create")  # the count lasts until fsck, so only a write tells
-                os.close(os.open(path, os.O_TMPFILE | os.O_WRONLY, 0o600))
+                folder = path if os.path.isdir(path) else os.path.dirname(os.path.realpath(path))
+                os.close(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600))
     except OSError as error:
         return error.errno == errno.EROFS
     return False

@@ -4,7 +4,7 @@ import os
 import pytest
 from msgspec import structs
 
-from checks import Outcome, ProbeError
+from checks import Outcome, Paths, ProbeError
 from checks.disk import CHECK, GIB, Usage, measure
 from checks.readers.mounts import Mount
 from checks.testing import Bench
@@ -48,6 +48,22 @@ def test_real_paths_are_judged_one_by_one(node):
     result = node.check("disk", "--set", f'paths=["{node.root}/", "/no/such"]', "--set", "min_free_gib=1e9")
     assert markers(result) == ["DISK_UNHEALTHY[NO_SPACE]", "DISK_UNHEALTHY[MISSING]"]
     assert [finding["subject"] for finding in result["findings"]] == [str(node.root), "/no/such"]
+
+
+@pytest.mark.parametrize("name", ["", "file"])
+def test_an_ext4_that_refuses_writes_is_found_through_any_path_on_it(node, monkeypatch, name):
+    node.write("file", "")
+    node.write("sys/fs/ext4/8:1/errors_count", "1\n")
+    real_open = os.open
+
+    def aborted(path, flags, *mode):
+        if flags & os.O_TMPFILE == os.O_TMPFILE and os.path.isdir(path):
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        return real_open(path, flags, *mode)
+
+    monkeypatch.setattr(os, "open", aborted)
+    verdict = Bench(CHECK, paths=[str(node.root / name)]).run(Paths(str(node.procfs), str(node.sysfs)))
+    assert [finding.reason for finding in verdict.findings] == ["READ_ONLY"]
 
 
 @pytest.mark.parametrize("number", [errno.EACCES, errno.ENOMEM])
