@@ -74,8 +74,8 @@ def markdown() -> str:
     lines = [
         "# Reasons",
         "",
-        "Every finding that healthctl can give, with its default status and its remedy. `severity` re-rates any",
-        "of them. This page is the output of `healthctl explain --markdown`; `make docs` writes it.",
+        "Every finding that healthctl can give, with its default status and its remedy. `severity` re-rates those",
+        "that a check gives. This page is the output of `healthctl explain --markdown`; `make docs` writes it.",
     ]
     for section in sections(with_plugins=False):
         lines += ["", f"## {section.name}", "", section.description, ""]
