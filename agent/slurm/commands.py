@@ -9,8 +9,8 @@ from agent.children.brood import Brood
 from agent.config.schema import SlurmTable
 
 _SEARCH_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/slurm/bin"
-_STATE = re.compile(r"^\s*State=(\S+)", re.MULTILINE)
-_REASON = re.compile(r"^   Reason=(.*?)(?: \[[^\[\]]*@([^\[\]]*)\])?$", re.MULTILINE)
+_STATE = re.compile(r"^[ \t]*State=(\S+)", re.MULTILINE)
+_REASON = re.compile(r"^   Reason=(.*?)(?: \[[^\[\]]*@([^\[\]@]*)\])?$", re.MULTILINE)
 _LISTING_BYTES = 16 << 20
 
 

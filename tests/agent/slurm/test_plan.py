@@ -107,6 +107,12 @@ def test_any_finding_makes_a_reason_that_comes_back_from_slurm_as_ours(detail):
     assert marker_in(parse_fleet(f"n1|1700000000|{reason}\nn2|Unknown|none\n")["n1"].reason) == "X[A]"
 
 
+def test_a_long_comment_or_reason_is_read_in_one_go():
+    reason = "a [" + "@" * 300_000
+    shown = "   Comment=" + "\n" * 300_000 + f"end\n   State=IDLE\n   Reason={reason}\n"
+    assert parse_node(shown) == NodeState(frozenset(["IDLE"]), reason)
+
+
 def test_an_answer_with_no_state_is_an_error():
     with pytest.raises(SlurmError, match="Node n1 not found"):
         parse_node("Node n1 not found\n")
