@@ -1,5 +1,6 @@
 """The results of many burn-ins as one table of nodes and stages."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -115,7 +116,10 @@ def _read(folders: Sequence[str]) -> tuple[list[tuple[str, NodeResult]], dict[st
     for folder in dict.fromkeys(run for given in folders for run in runs(os.path.abspath(given), _DEPTH)):
         try:
             with open(f"{folder}/{FILE}", "rb") as file:
-                found.append((folder, msgspec.json.decode(file.read(), type=NodeResult)))
+                data = file.read()
+            # An editor may have added a BOM, and PowerShell writes UTF-16.
+            text = data.decode(json.detect_encoding(data))
+            found.append((folder, msgspec.json.decode(text, type=NodeResult)))
         except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
             unreadable(folder, f"{folder}/{FILE}", error)
     return found, problems

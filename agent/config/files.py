@@ -20,6 +20,7 @@ SYSTEM_SOCKET = "/run/healthctl/agent.sock"
 _PASTED = {
     "\u201c\u201d\u2018\u2019": " It has typographic quotes; use plain ones.",
     "\xa0\u202f\u200b\ufeff": " It has a no-break or zero-width space; type that line again.",
+    "\0": " It has NUL bytes, as UTF-16 has; save it as UTF-8.",
 }
 
 

@@ -19,6 +19,7 @@ from checks import Case, Finding, Status
 FORMAT = "healthctl snapshot"
 SCHEMA = 1
 _MAX_BYTES = 256 << 20
+_PACKED = (b"\x1f\x8b", b"\xfd7zXZ", b"BZh", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
 
 
 class Evidence(Struct):
@@ -75,10 +76,12 @@ def parse(data: bytes) -> Snapshot:
     """Raises UsageError."""
     if len(data) > _MAX_BYTES:
         raise UsageError("too large to be a snapshot")
+    if data.startswith(_PACKED):
+        raise UsageError("it is compressed or an archive; unpack it first")
     try:
         content = json.loads(data)
     except (ValueError, RecursionError) as error:
-        if FORMAT.encode() in data[:200]:
+        if FORMAT.encode() in data[:400].replace(b"\0", b""):  # in UTF-16 too
             raise UsageError(f"the snapshot is damaged or cut short: {error}") from None
         content = None
     if not isinstance(content, dict) or content.get("format") != FORMAT:

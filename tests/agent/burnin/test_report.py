@@ -150,6 +150,14 @@ def test_the_table_goes_to_the_terminal_a_page_and_a_spreadsheet(node, tmp_path)
     )
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_result_that_was_saved_again_reads_the_same(tmp_path, encoding):
+    file = leave(tmp_path, "n1", stage("nvme_fio", 1e9)) / "burnin.json"
+    clean = merge([str(tmp_path)], [], 0.1)
+    file.write_text(file.read_text(), encoding)
+    assert merge([str(tmp_path)], [], 0.1) == clean
+
+
 @pytest.mark.parametrize(("folder", "words"), [(".", "there is no burnin.json"), ("none", "No such file")])
 def test_no_results_are_an_error(node, tmp_path, folder, words):
     done = node.healthctl("report", tmp_path / folder)

@@ -1,4 +1,5 @@
 import contextlib
+import gzip
 import json
 import stat
 import tempfile
@@ -321,3 +322,13 @@ def test_damage_anywhere_is_refused_or_harmless(at, noise):
 @pytest.mark.parametrize("name", built_in_types())
 def test_the_settings_that_steer_a_probe_exist(name):
     assert set(PROBE_KEYS.get(name, ())) <= set(built_in(name).settings.__struct_fields__)
+
+
+@pytest.mark.parametrize(
+    ("save", "cause"),
+    [(gzip.compress, "unpack it first"), (lambda data: data.decode().encode("utf-16")[:999], "cut short")],
+)
+def test_a_snapshot_that_was_saved_again_is_refused_with_the_cause(replay, tmp_path, save, cause):
+    (tmp_path / "saved").write_bytes(save(FAILING.read_bytes()))
+    done = replay(tmp_path / "saved")
+    assert (done.code, cause in done.err) == (3, True)
