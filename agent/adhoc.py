@@ -92,7 +92,9 @@ def _saved_log(paths: list[str], config: Config) -> Callable[[], Iterable[Kernel
         records = list(saved_log.read(paths[0]))
     except saved_log.SavedLogError as error:
         raise UsageError(str(error)) from None
+    if not records:
+        raise UsageError("the saved log has none of the kernel's records; save dmesg or journalctl -k")
     # Any text reads as dmesg with no prefix, so the output of ls or find would pass.
-    if records and all(os.path.exists(record.text) for record in records):
+    if all(os.path.exists(record.text) for record in records):
         raise UsageError(f"--log was given a list of files, not a log; {_JOIN_LOGS}")
     return lambda: records

@@ -18,7 +18,7 @@ _APEI = r"\{\d+\}\[Hardware Error\]: "
 _NVME = r"nvme (nvme\d+): "
 _NVME_COMMAND = rf"{_NVME}I/O .{{0,100}}QID \d+ timeout, "
 # Images that a job mounts, and the BMC's virtual media, say nothing about the node's disks.
-_DISK = r"(?!loop|nbd|sr\d|fd\d|zram)([\w.!-]+)"
+_DISK = r"(?!loop|nbd|sr\d|fd\d|zram)([\w.!-]{1,64})"
 _MLX5 = rf"mlx5_core ({_ADDRESS}): (?:\w+:\d+:\(pid \d+\): )?"
 
 # The first match wins, and its group, if any, is the subject.

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from checks.kernel import CHECK, HostDigest
 from checks.kernel.reasons import CODE
+from checks.kernel.rules import classify
 from checks.testing import Bench
 from tests.checks.ring import Ring
 
@@ -255,3 +256,8 @@ def test_an_unreadable_log_skips_only_where_nobody_relied_on_it(named, read_befo
     verdict = node.judge()
     assert verdict.status == status
     assert "Operation not permitted" in verdict.summary + "".join(f.detail for f in verdict.findings)
+
+
+def test_an_endless_device_name_is_no_fault():
+    """Unbounded, the name's pattern took quadratic time."""
+    assert classify("BTRFS error (device " + "a" * 200_000) is None

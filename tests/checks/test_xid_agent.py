@@ -95,6 +95,9 @@ def test_a_saved_log_is_judged_without_touching_the_node(node):
     done = node.healthctl("check", "xid", "--log", "-")
     assert (done.returncode, "standard input holds no log lines" in done.stdout + done.stderr) == (3, True)
 
+    done = node.healthctl("check", "xid", "--log", "-", stdin="May 27 16:50:10 gpu001 slurmd[9]: started\n")
+    assert (done.returncode, "none of the kernel's records" in done.stdout + done.stderr) == (3, True)
+
 
 def test_the_kernel_check_follows_the_log_with_a_sites_patterns(node):
     node.configure("[[checks.kernel.patterns]]\nreason = 'EVICTED'\npattern = '^LustreError: .*evicted'")
