@@ -71,7 +71,8 @@ def _exchange(
             if status.startswith(b"4"):
                 raise UsageError(reply.read().decode(errors="replace").strip())
             for line in reply if status == b"200" else ():
-                message = json.loads(line)
+                if not isinstance(message := json.loads(line), dict):
+                    raise ValueError("its reply is not the agent's")
                 if target.startswith("GET"):
                     return message
                 if "error" in message:
@@ -81,7 +82,7 @@ def _exchange(
                 if watch:
                     watch(message)
         problem = "the connection closed"
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         problem = getattr(error, "strerror", None) or str(error)
     if status == b"200":  # it took the work on, so doing that again here could do it twice
         raise UsageError(f"the agent broke off ({problem}); healthctl status shows what came of it")

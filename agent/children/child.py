@@ -252,7 +252,7 @@ class RunningChild(Generic[T]):
         try:
             for line in lines:
                 self._take(_decode(bytes(line)))
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             self._abandon("crashed", "it wrote garbage to its channel")
         else:
             self.on_step()

@@ -158,7 +158,7 @@ def _holder(descriptor: int) -> Holder | None:
         return None
     try:
         note = msgspec.json.decode(os.pread(descriptor, _NOTE_BYTES, 0), type=Note)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         note = Note(since=time.monotonic())
     return Holder(note, length / 1000)
 

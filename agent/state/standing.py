@@ -53,6 +53,6 @@ class Standings:
         try:
             with open(f"{self._folder}/{key}", "rb") as file:
                 boot_id, standing = msgspec.json.decode(file.read(), type=tuple[str, Standing])
-        except (OSError, msgspec.DecodeError):
+        except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return Standing()
         return standing if boot_id == self._boot_id else Standing()

@@ -124,12 +124,24 @@ def request_bodies(data):
         assert 0 <= action.seconds < float("inf")
 
 
+def holder_with_note(data):
+    with as_file(data) as file, open(file, "r+b") as held:
+        leases._lock(held.fileno(), fcntl.F_OFD_SETLK, fcntl.F_WRLCK, 0, 5000)
+        return leases._holder_of(str(file))
+
+
 @target('{"check":"vast","job":"42","since":1.5,"pid":7,"step":"stat /v","earlier_pids":[6],"owner":5}')
 def lease_notes(data):
     """The lock says that a lease is taken, whatever a torn write has left of its note."""
-    with as_file(data) as file, open(file, "r+b") as held:
-        leases._lock(held.fileno(), fcntl.F_OFD_SETLK, fcntl.F_WRLCK, 0, 5000)
-        assert leases._holder_of(str(file)).deadline == 5
+    assert holder_with_note(data).deadline == 5
+
+
+def exchange(request, reply):
+    connection = types.SimpleNamespace(
+        sendall=lambda _: None, settimeout=lambda _: None, makefile=lambda _: io.BytesIO(reply)
+    )
+    with mock.patch.object(client, "_connect", return_value=contextlib.nullcontext(connection)):
+        return client._exchange("", request, b"", None)
 
 
 @target(
@@ -139,15 +151,9 @@ def lease_notes(data):
 )
 def agent_replies(data):
     """Only a reply that says 200 gives a result."""
-    connection = types.SimpleNamespace(
-        sendall=lambda _: None, settimeout=lambda _: None, makefile=lambda _: io.BytesIO(data)
-    )
     for request in ("GET /v1/report", "POST /v1/run"):
-        with (
-            mock.patch.object(client, "_connect", return_value=contextlib.nullcontext(connection)),
-            contextlib.suppress(UsageError),
-        ):
-            client._exchange("", request, b"", None)
+        with contextlib.suppress(UsageError):
+            exchange(request, data)
             assert b" 200" in data.partition(b"\n")[0]
 
 
