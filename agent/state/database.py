@@ -24,7 +24,11 @@ _MIGRATIONS = (
         text TEXT NOT NULL, run_id TEXT NOT NULL, job TEXT, who TEXT NOT NULL, "check" TEXT NOT NULL
     );
     """,
-    "ALTER TABLE facts ADD COLUMN checksum INTEGER;",  # SQLite does not notice damage inside a value
+    # SQLite does not notice damage inside a value.
+    """
+    ALTER TABLE facts ADD COLUMN checksum INTEGER;
+    UPDATE facts SET checksum = checksum_of(CAST(key AS BLOB), CAST(value AS BLOB));
+    """,
 )
 VERSION = len(_MIGRATIONS)
 _BOOTED_AT = time.time() - time.monotonic()  # by the wall clock as we found it
@@ -81,6 +85,7 @@ def connect(folder: str, *, create: bool) -> sqlite3.Connection:
         if version > VERSION:
             raise NewerFormatError(f"it has format {version}, and this healthctl reads up to {VERSION}")
         if version < VERSION and create:
+            connection.create_function("checksum_of", 2, _checksum_of_row)
             steps = "".join(_MIGRATIONS[max(version, 0) :])
             connection.executescript(f"BEGIN; {steps} PRAGMA user_version = {VERSION}; COMMIT;")
     except BaseException:
@@ -164,3 +169,8 @@ def kept_aside(folder: str) -> list[str]:
 
 def _checksum(key: str, value: bytes) -> int:
     return zlib.crc32(value, zlib.crc32(key.encode()))
+
+
+def _checksum_of_row(key: bytes | None, value: bytes | None) -> int:
+    """Takes a damaged row too, which reading then finds."""
+    return zlib.crc32(value or b"", zlib.crc32(key or b""))

@@ -59,6 +59,28 @@ def test_format_1_opens_whole(tmp_path):
     assert all(Store(str(tmp_path)).get(key) for key in ("a", "overrides"))
 
 
+def as_format_1(folder, **facts):
+    with contextlib.closing(sqlite3.connect(folder / database.FILE)) as old:
+        old.executescript(f"{database._MIGRATIONS[0]} PRAGMA user_version = 1;")
+        with old:
+            old.executemany("INSERT INTO facts VALUES (?, ?)", facts.items())
+    return folder / database.FILE
+
+
+def test_a_fact_from_format_1_is_guarded_like_any_other(tmp_path):
+    file = as_format_1(tmp_path, fault=b"[79]")
+    assert reasons(Store(str(tmp_path), writable=True)) == []
+    file.write_bytes(file.read_bytes().replace(b"[79]", b"[13]"))
+    assert Store(str(tmp_path)).get("fault") == [79]
+
+
+def test_a_damaged_file_of_format_1_is_kept_aside(tmp_path):
+    file = as_format_1(tmp_path, fault=b"[79]", other=b"1")
+    file.write_bytes(file.read_bytes().replace(b"other", b"ot\xffer"))
+    store = Store(str(tmp_path), writable=True)
+    assert (store.get("fault"), reasons(store)) == ([79], ["STATE_DAMAGED"])
+
+
 def test_a_damaged_file_is_kept_aside_and_said(tmp_path):
     (tmp_path / "state.sqlite").write_bytes(b"not a database" * 100)
     assert reasons(Store(str(tmp_path))) == ["STATE_UNSAVED"]
