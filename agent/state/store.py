@@ -145,8 +145,12 @@ class Store:
             os.stat(f"{folder}/{database.FILE}")
         except FileNotFoundError:
             existed = False
+        if not existed and database.kept_aside(folder):
+            self._facts = spare.read(folder)  # whoever set the file aside did not get to write a new one
         if existed or self.writable:
             self._connection = database.connect(folder, create=self.writable)
+            if self._facts:
+                database.write(self._connection, self._facts, [])
             database.read_facts(self._connection, self._facts)
             if existed and not self._facts and spare.read(folder):
                 raise sqlite3.DatabaseError("it has been emptied")  # to SQLite, that is a new file

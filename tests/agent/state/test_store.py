@@ -135,6 +135,15 @@ def test_removing_the_file_starts_afresh(tmp_path):
     assert [(store.get("a"), reasons(store)) for store in stores] == [(None, [])] * 3
 
 
+def test_a_kill_after_the_damaged_file_was_set_aside_loses_no_fact(tmp_path):
+    spare.write(str(tmp_path), {"fault": b"79"})
+    (tmp_path / database.FILE).write_bytes(b"not a database")
+    database.set_aside(str(tmp_path))
+    assert [Store(str(tmp_path), writable=writable).get("fault") for writable in (False, True)] == [79, 79]
+    (tmp_path / spare.FILE).unlink()
+    assert Store(str(tmp_path)).get("fault") == 79
+
+
 def test_damage_under_a_running_agent_loses_nothing_that_it_remembers(tmp_path):
     async def scenario():
         store = Store(str(tmp_path), writable=True)
