@@ -23,7 +23,8 @@ from checks.all_reduce.examination import examine
 from checks.all_reduce.observation import STAGES, Attempt, Observation, Rank, Report
 from checks.all_reduce.reasons import HARNESS, TRANSPORT
 from checks.all_reduce.settings import Settings
-from checks.readers.nvml import observe_gpus, read_gpus
+from checks.readers.nvml import observe_gpus, survey_gpus
+from checks.readers.pci import nvidia_gpus
 from checks.readers.processes import inspect
 from checks.readers.sysfs import entries
 
@@ -80,13 +81,16 @@ def _too_slow(attempt: Attempt, settings: Settings) -> bool:
 
 async def _idle_gpus(context: Context, settings: Settings) -> Observation:
     """Raises unless every GPU is known to be idle."""
+    on_bus = nvidia_gpus(context.paths.sysfs)
+    # An ignored GPU is not asked: if it hung NVML, it would leave the ranks no time.
+    chosen = [address for address in on_bus if not settings.ignores(address)]
     # The shared reading may be seconds old, so it serves only where a sandbox hides the PCI bus.
-    readings = await read_gpus(context) or await observe_gpus(context)
+    readings = await (survey_gpus(context, chosen) if on_bus else observe_gpus(context))
     gpus = [outcome.result(address) for address, outcome in settings.select(readings).items()]
     seen = Observation(
         gpus={gpu.address: gpu.name or "" for gpu in gpus},
         mig=[gpu.address for gpu in gpus if gpu.mig],
-        ignored=[address for address in readings if settings.ignores(address)],
+        ignored=[address for address in on_bus or readings if settings.ignores(address)],
         uuids={gpu.address: gpu.uuid for gpu in gpus if gpu.uuid},
     )
     for gpu in [] if seen.mig else gpus:

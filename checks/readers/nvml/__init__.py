@@ -6,12 +6,12 @@ from checks.readers.nvml.readings import Fabric, Failure, Gpu, Gpus, Hbm, Return
 from checks.readers.pci import nvidia_gpus
 from checks.readers.sysfs import driver_of
 
-__all__ = ["Fabric", "Failure", "Gpu", "Gpus", "Hbm", "Return", "observe_gpus", "read_gpus"]
+__all__ = ["Fabric", "Failure", "Gpu", "Gpus", "Hbm", "Return", "observe_gpus", "read_gpus", "survey_gpus"]
 
 
 async def read_gpus(context: Context) -> Gpus:
     """Each GPU on the PCI bus, by address. Where NVML hung or crashed, the value is what it gave before."""
-    return await _survey(context, nvidia_gpus(context.paths.sysfs))
+    return await survey_gpus(context, nvidia_gpus(context.paths.sysfs))
 
 
 async def observe_gpus(context: Context) -> Gpus:
@@ -21,10 +21,11 @@ async def observe_gpus(context: Context) -> Gpus:
 
 
 async def _read_unlisted(context: Context) -> Gpus:
-    return await _survey(context, (await context.call(list_gpus, None, lease="nvml")).result("NVML"))
+    return await survey_gpus(context, (await context.call(list_gpus, None, lease="nvml")).result("NVML"))
 
 
-async def _survey(context: Context, addresses: list[str]) -> Gpus:
+async def survey_gpus(context: Context, addresses: list[str]) -> Gpus:
+    """A reading of these GPUs alone, which no other check shares."""
     bound = sum(
         driver_of(f"{context.paths.sysfs}/bus/pci/devices/{address}") == "nvidia" for address in addresses
     )

@@ -123,6 +123,13 @@ def test_a_gpu_that_the_gpu_check_ignores_is_neither_tested_nor_waited_for(node,
     assert visible == [f"{cuda.gpus.uuid(1)},{cuda.gpus.uuid(2)}"] * 2
 
 
+def test_an_ignored_gpu_that_hangs_nvml_takes_no_time_from_the_others(node, cuda):
+    cuda.gpus.hang(0, "Handle")
+    result = run(node, f"ignore = ['{cuda.gpus.addresses[0]}']", "--budget", 15)
+    assert result["status"] == "pass", result
+    assert f"ignored: {cuda.gpus.addresses[0]}" in result["summary"]
+
+
 def test_it_skips_when_its_own_list_ignores_every_gpu(node, cuda):
     assert run(node, f"ignore = {cuda.gpus.addresses}")["status"] == "skip"
     assert not cuda.environments()
