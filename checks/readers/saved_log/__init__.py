@@ -33,8 +33,6 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-# Colours, the NULs that a crash leaves in a file, and the marks of files that were joined.
-_NOISE = re.compile("\x1b\\[[0-9;?]*[A-Za-z]|[\x00\x1e\ufeff]")
 _CONTROL = re.compile("[\x01-\x08\x0e-\x1a\x1c-\x1f]")
 
 
@@ -90,7 +88,7 @@ def _records(file: IO[bytes]) -> Iterator[KernelRecord]:
             raise ValueError(problem)
     if stream.head[257:262] == b"ustar":
         raise ValueError("is a tar archive; unpack it first")
-    if stream.head.startswith(b"__CURSOR="):
+    if stream.head.startswith(b"__CURSOR=") and b"\n" in stream.head:
         return journal.from_export(io.BufferedReader(stream))
 
     # journalctl's own remarks, such as "-- No entries --", are no part of any form.
@@ -111,21 +109,21 @@ def _without_fields(numbered: Iterator[tuple[int, str]]) -> Iterator[tuple[int, 
         if journal.ANY_FORM.match(line):
             raise ValueError(
                 f"has the fields of journalctl or dmesg --json on line {number}, after other text; "
-                "remove the prompt, banner or label before them"
+                "remove the prompt, banner, label or indent before them"
             )
         yield number, line
 
 
 def _text_lines(stream: _Stream) -> Iterator[str]:
     encoding = _encoding(stream.head)
-    sample = _NOISE.sub("", stream.head.decode(encoding, "replace"))
+    sample = lines.NOISE.sub("", stream.head.decode(encoding, "replace"))
     if len(_CONTROL.findall(sample)) > max(4, len(sample) // 20):
         raise ValueError("is not a text file")
     # Where lines end in LF, a CR is part of a message and must not start a record.
     newline = "\r" if "\r" in sample and "\n" not in sample else "\n"
     text = io.TextIOWrapper(io.BufferedReader(stream), encoding, "backslashreplace", newline)
     while line := text.readline(_MAX_LINE):
-        yield _NOISE.sub("", line).replace("\xa0", " ").rstrip()
+        yield lines.tidy(line)
 
 
 def _encoding(head: bytes) -> str:

@@ -7,16 +7,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from checks import KernelRecord
-from checks.readers.saved_log.lines import MAX_RECORD
+from checks.readers.saved_log.lines import MAX_RECORD, tidy
 
 JSON_START = re.compile(r'(?:data: )?(?:\[\s*)?\{\s*(?:"|$)|\[$')
 VERBOSE_START = re.compile(r"\[s=[0-9a-f]+;i=[^\[\]]*\]$")
-# A line of any of these forms, with or without a label from pdsh or grep.
+# A line of any of these forms, also behind a label from pdsh or grep, stray bytes or a small indent.
+# The later lines of another program's message, which may be JSON too, are indented further.
 ANY_FORM = re.compile(
-    r"""(?:\S{1,255}:\ ?)?(?:
+    r"""(?:\S{1,255}:|(?:\\x[0-9a-f]{2})*)\s{0,12}(?:
         (?:data:\ )?\[?\{\ ?"(?:.*")?MESSAGE"\ ?:
-      | \s{1,4}"(?:MESSAGE|dmesg)"\ ?:
-      | (?:\ {4})?_TRANSPORT=
+      | "(?:MESSAGE|dmesg)"\ ?:
+      | (?:_TRANSPORT|MESSAGE)=
     )""",
     re.VERBOSE,
 )
@@ -62,7 +63,7 @@ def from_export(file: IO[bytes]) -> Iterator[KernelRecord]:
     entry: dict[str, str] = {}
     start = 1
     for number, line in enumerate(itertools.chain(file, [b""]), 1):
-        key, equals, value = line.rstrip(b"\r\n").partition(b"=")
+        key, equals, value = line.rstrip().partition(b"=")
         if not key:
             yield from _record(entry, start)
             entry, start = {}, number + 1
@@ -71,7 +72,8 @@ def from_export(file: IO[bytes]) -> Iterator[KernelRecord]:
             size = int.from_bytes(file.read(8), "little")
             if size > _MAX_FIELD or len(value := file.read(size)) < size or file.read(1) != b"\n":
                 raise ValueError(f"has a damaged journal field on line {number}")
-        entry[key.decode(errors="replace")] = value.decode(errors="backslashreplace")
+        text = value.decode(errors="backslashreplace")
+        entry[key.decode(errors="replace")] = tidy(text) if equals else text
 
 
 def from_fields(lines: Iterable[tuple[int, str]]) -> Iterator[KernelRecord]:

@@ -13,6 +13,8 @@ from checks import KernelRecord
 MAX_RECORD = 8192
 # dmesg and journalctl indent the later lines of a message by the width of the header.
 _CONTINUATION_INDENT = 8
+# Colours, the NULs that a crash leaves in a file, and the marks of files that were joined.
+NOISE = re.compile("\x1b\\[[0-9;?]*[A-Za-z]|[\x00\x1e\ufeff]")
 
 _KMSG = re.compile(r"([0-9]{1,4}),[0-9]{1,20},([0-9]{1,20})(?:,[^;]*)?;(.*)")
 _KMSG_ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
@@ -41,6 +43,11 @@ _KERNEL_TAG = re.compile(
     r"(?:(?P<host>[^\s\[]*[^\s:]) )?(?:kern\.\w+ )?kernel(?:(?:\[0\])?:| - - -)(?:\s+|$)"
 )
 _OTHER_TAG = re.compile(r"(?:[^\s:]+ ){1,2}[^\s:]+: |\S+\[[0-9]+\]: |\S+ \S+ \S+ - ")
+
+
+def tidy(line: str) -> str:
+    """Without what terminals, editors and web pages add."""
+    return NOISE.sub("", line).replace("\xa0", " ").rstrip()
 
 
 class _Line(NamedTuple):

@@ -188,7 +188,7 @@ def test_structured_forms_give_the_kernels_entries_alone(records, form):
 @pytest.mark.parametrize("form", STRUCTURED)
 def test_a_structured_form_after_a_prompt_is_not_taken_for_a_clean_log(records, form):
     content = STRUCTURED[form]
-    with pytest.raises(SavedLogError, match="remove the prompt, banner or label"):
+    with pytest.raises(SavedLogError, match="remove the prompt, banner, label or indent"):
         records(b"$ journalctl -k\n" + (content.encode() if isinstance(content, str) else content))
 
 
@@ -197,6 +197,34 @@ def test_json_behind_a_label_is_refused_and_json_in_a_programs_message_is_not(te
     with pytest.raises(SavedLogError, match="on line 1"):
         texts(f"gpu001: {line}\n")
     assert texts(f"May 27 16:50:10 h app[7]: {line}\nMay 27 16:50:10 h kernel: hello\n") == ["hello"]
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        f"    {json.dumps({'MESSAGE': XID})}\n".encode(),
+        b"\x80" + json.dumps({"MESSAGE": XID}).encode(),
+        ("$ journalctl -k -o verbose --output-fields=MESSAGE\n" + verbose({"MESSAGE": XID})).encode(),
+    ],
+    ids=["indented", "stray byte", "only the message"],
+)
+def test_fields_are_never_taken_for_plain_lines(records, log):
+    with pytest.raises(SavedLogError, match="remove the prompt, banner, label or indent"):
+        records(log)
+
+
+EXPORT = f"__CURSOR=s=1\n_TRANSPORT=kernel\nMESSAGE={XID}\n\n"
+PASTED = {
+    "no-break spaces": EXPORT.replace(" ", "\xa0"),
+    "colours": EXPORT.replace("NVRM", "\x1b[31mNVRM\x1b[0m"),
+    "trailing spaces": EXPORT.replace("\n", "  \n"),
+    "CR": EXPORT.replace("\n", "\r"),
+}
+
+
+@pytest.mark.parametrize("change", PASTED)
+def test_an_export_that_was_pasted_reads_like_the_original(texts, change):
+    assert texts(PASTED[change] * 2) == [XID, XID]
 
 
 def test_an_endless_message_is_cut(texts):
