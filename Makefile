@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 DIST ?= dist
 BIN := $(VENV)/bin
+# Many images set this. The tests start hundreds of interpreters, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-gpu lint lab soak fuzz deb bench docs dashboards examples screenshot clean
 
