@@ -85,7 +85,7 @@ def connect(folder: str, *, create: bool) -> sqlite3.Connection:
         if version > VERSION:
             raise NewerFormatError(f"it has format {version}, and this healthctl reads up to {VERSION}")
         if version < VERSION and create:
-            connection.create_function("checksum_of", 2, _checksum_of_row)
+            connection.create_function("checksum_of", 2, _checksum)
             steps = "".join(_MIGRATIONS[max(version, 0) :])
             connection.executescript(f"BEGIN; {steps} PRAGMA user_version = {VERSION}; COMMIT;")
     except BaseException:
@@ -97,11 +97,14 @@ def connect(folder: str, *, create: bool) -> sqlite3.Connection:
 def read_facts(connection: sqlite3.Connection, into: dict[str, bytes]) -> None:
     """Row by row, so that whatever is sound is kept."""
     version = connection.execute("PRAGMA user_version").fetchone()[0]
-    query = f"SELECT key, CAST(value AS BLOB), {'NULL' if version == 1 else 'checksum'} FROM facts"
+    stored = "NULL" if version == 1 else "checksum"
+    # Keys come as bytes, because one that sqlite3 cannot decode would end the reading.
+    query = f"SELECT typeof(key), CAST(key AS BLOB), CAST(value AS BLOB), {stored} FROM facts"
     sound = True
-    for key, value, checksum in connection.execute(query) if version else ():
-        if isinstance(key, str) and isinstance(value, bytes) and checksum in (None, _checksum(key, value)):
-            into[key] = value
+    for kind, key, value, checksum in connection.execute(query) if version else ():
+        readable = kind == "text" and _is_utf8(key) and value is not None
+        if readable and checksum in (None, _checksum(key, value)):
+            into[key.decode()] = value
         else:
             sound = False
     if not sound:
@@ -128,7 +131,8 @@ def write(connection: sqlite3.Connection, facts: Mapping[str, bytes | None], eve
             if value is None:
                 connection.execute("DELETE FROM facts WHERE key = ?", (key,))
             else:
-                connection.execute("REPLACE INTO facts VALUES (?, ?, ?)", (key, value, _checksum(key, value)))
+                row = (key, value, _checksum(key.encode(), value))
+                connection.execute("REPLACE INTO facts VALUES (?, ?, ?)", row)
         connection.executemany(
             f"INSERT INTO history ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             map(structs.astuple, events),
@@ -167,10 +171,10 @@ def kept_aside(folder: str) -> list[str]:
         return []
 
 
-def _checksum(key: str, value: bytes) -> int:
-    return zlib.crc32(value, zlib.crc32(key.encode()))
-
-
-def _checksum_of_row(key: bytes | None, value: bytes | None) -> int:
-    """Takes a damaged row too, which reading then finds."""
+def _checksum(key: bytes | None, value: bytes | None) -> int:
+    """Takes a damaged row too, so that an upgrade gets past it."""
     return zlib.crc32(value or b"", zlib.crc32(key or b""))
+
+
+def _is_utf8(text: bytes) -> bool:
+    return text.decode(errors="ignore").encode() == text

@@ -75,10 +75,10 @@ def test_a_fact_from_format_1_is_guarded_like_any_other(tmp_path):
 
 
 def test_a_damaged_file_of_format_1_is_kept_aside(tmp_path):
-    file = as_format_1(tmp_path, fault=b"[79]", other=b"1")
+    file = as_format_1(tmp_path, fault=b"[79]", other=b"1", silence=b"2")
     file.write_bytes(file.read_bytes().replace(b"other", b"ot\xffer"))
     store = Store(str(tmp_path), writable=True)
-    assert (store.get("fault"), reasons(store)) == ([79], ["STATE_DAMAGED"])
+    assert (store.get("fault"), store.get("silence"), reasons(store)) == ([79], 2, ["STATE_DAMAGED"])
 
 
 def test_a_damaged_file_is_kept_aside_and_said(tmp_path):
