@@ -5,7 +5,7 @@ import random
 import statistics
 import subprocess
 
-from benchmarks.figures import Figure, milliseconds
+from benchmarks.figures import Figure, milliseconds, rounded
 from benchmarks.full_node import full_node
 from tests.node import HEALTHCTL, REPOSITORY
 
@@ -45,7 +45,7 @@ def whole_processes():
     median = {name: statistics.median(values) for name, values in times.items()}
 
     def ratio(title, ours, theirs, *targets):
-        detail = f"{median[ours]:.3g} against {median[theirs]:.3g} ms"
+        detail = f"{rounded(median[ours])} against {rounded(median[theirs])} ms"
         return Figure(title, median[ours] / median[theirs], *targets, detail)
 
     yield ratio("Prolog hook against bare curl", "prolog", "curl", "x", 1.4, 1.05)

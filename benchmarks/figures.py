@@ -30,7 +30,12 @@ class Figure:
             return ""
         if self.unit == "1/":
             return f"1/{1 / value:.3g}"
-        return f"{value:.3g}x" if self.unit == "x" else f"{value:.3g} {self.unit}"
+        return f"{value:.3g}x" if self.unit == "x" else f"{rounded(value)} {self.unit}"
+
+
+def rounded(value):
+    """To three digits, with no exponent."""
+    return f"{float(f'{value:.3g}'):,g}"
 
 
 def percentile(values, share):

@@ -8,7 +8,7 @@ import subprocess
 import time
 
 from agent.state import database
-from benchmarks.figures import Figure, cpu_milliseconds, milliseconds, pss_mib
+from benchmarks.figures import Figure, cpu_milliseconds, milliseconds, pss_mib, rounded
 from benchmarks.full_node import full_node, mount, unmount
 
 RUNS, GATES = 20, 2000
@@ -21,7 +21,7 @@ def tenfold():
         "Memory (PSS)": ("MiB", 10),
         "Gate latency": ("ms", 1.2),
     }.items():
-        detail = f"{large[name]:.3g} against {small[name]:.3g} {unit}"
+        detail = f"{rounded(large[name])} against {rounded(small[name])} {unit}"
         yield Figure(f"{name} at ten times the size", large[name] / small[name], "x", must, detail=detail)
 
 

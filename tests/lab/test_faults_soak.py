@@ -25,7 +25,7 @@ max_age_seconds = 0
 shared_grace_seconds = 0
 """
 LAP = ["validate", *(["share"] + ["log"] * 19) * 5][:100]
-MEMORY_SLACK_KIB = 2048  # 28 bytes a run, at 100,000 runs
+MEMORY_SLACK_KIB = 1024  # 13 bytes a run, at 100,000 runs
 DISK_SLACK_KIB = 64
 
 
