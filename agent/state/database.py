@@ -119,9 +119,8 @@ def read_facts_in_mid_write(folder: str, into: dict[str, bytes]) -> None:
 
 
 def verify(connection: sqlite3.Connection, *, history: bool) -> None:
-    if (
-        answer := connection.execute(f"PRAGMA quick_check({1 if history else 'facts'})").fetchone()[0]
-    ) != "ok":
+    extent = 1 if history else "facts"  # every table up to the first error, or that one table
+    if (answer := connection.execute(f"PRAGMA quick_check({extent})").fetchone()[0]) != "ok":
         raise sqlite3.DatabaseError(answer)
 
 

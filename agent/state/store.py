@@ -147,17 +147,18 @@ class Store:
             existed = False
         if not existed and database.kept_aside(folder):
             self._facts = spare.read(folder)  # whoever set the file aside did not get to write a new one
-        if existed or self.writable:
-            self._connection = database.connect(folder, create=self.writable)
-            if self._facts:
-                database.write(self._connection, self._facts, [])
-            database.read_facts(self._connection, self._facts)
-            if existed and not self._facts and spare.read(folder):
-                raise sqlite3.DatabaseError("it has been emptied")  # to SQLite, that is a new file
-            if self.writable or self._facts:
-                database.verify(self._connection, history=self.writable)
-            if self.writable:
-                spare.write(folder, self._facts)
+        if not (existed or self.writable):
+            return
+        self._connection = database.connect(folder, create=self.writable)
+        if self._facts:  # the spare copy's
+            database.write(self._connection, self._facts, [])
+        database.read_facts(self._connection, self._facts)
+        if existed and not self._facts and spare.read(folder):
+            raise sqlite3.DatabaseError("it has been emptied")  # to SQLite, that is a new file
+        if self.writable or self._facts:
+            database.verify(self._connection, history=self.writable)
+        if self.writable:
+            spare.write(folder, self._facts)
 
     def _disconnect(self) -> None:
         if self._connection:
