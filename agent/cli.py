@@ -5,9 +5,8 @@ import importlib
 import os
 import sys
 
-from agent import __version__
+from agent import __version__, display
 from agent.errors import UsageError
-from agent.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -80,7 +79,7 @@ def _open_streams() -> None:
 
 def _complain(message: str) -> int:
     try:
-        print(f"healthctl: {printable(message)}", file=sys.stderr, flush=True)
+        display.complain(message)
         sys.stdout.flush()
     except OSError:
         pass

@@ -8,9 +8,9 @@ from agent.burnin.merge import Cell, Row, Table
 from agent.burnin.plan import Stage
 from agent.burnin.results import NodeResult
 from agent.display import lines
-from agent.display.lines import Line, counted
+from agent.display.lines import Line
 from agent.text import printable
-from checks import Finding
+from checks import Finding, counted
 from checks.contract.findings import STATUSES
 from checks.contract.judging import plain
 

@@ -26,7 +26,3 @@ def show(lines: Iterable[Line]) -> None:
     console = Console(highlight=False, soft_wrap=True)
     for line in pairs:
         console.print(Text.assemble(*((printable(text), styles.get(tone, tone)) for text, tone in line)))
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -3,8 +3,9 @@
 import textwrap
 from collections.abc import Iterator
 
-from agent.display.lines import Line, counted
+from agent.display.lines import Line
 from agent.fleet.folding import Folded, Overview, Row
+from checks import counted
 
 _NODES_WIDTH = 28
 

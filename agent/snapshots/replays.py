@@ -12,12 +12,13 @@ from agent.config.load import Document, build, read_documents, resolve
 from agent.config.schema import Config
 from agent.config.specs import type_of
 from agent.display import lines
-from agent.display.lines import Line, counted
+from agent.display.lines import Line
 from agent.errors import UsageError
 from agent.fleet.hostlist import compress
 from agent.snapshots import file
 from agent.snapshots.replay import GATE, Replay, replay
 from agent.text import EXIT_CODES
+from checks import counted
 from checks.catalog import built_in_types
 from checks.contract.findings import worst
 from checks.contract.judging import plain

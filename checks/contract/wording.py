@@ -1,4 +1,4 @@
-"""Wording that the details and summaries of all checks share."""
+"""Wording that the details and summaries of all checks share with the agent's output."""
 
 
 def counted(number: int, noun: str) -> str:
