@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Many images set this. The tests start hundreds of interpreters, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-gpu lint lab soak fuzz deb bench docs dashboards examples screenshot clean
+.PHONY: run test test-gpu lint lab lab-full soak fuzz deb bench docs dashboards examples screenshot clean
 
 run: $(VENV)/.run  ## Start the agent in the foreground
 	$(BIN)/healthctl serve
@@ -20,6 +20,9 @@ lint: $(VENV)/.lint
 	git grep -lE '^#!.*[/ ](ba)?sh$$' -- ':!*.py' ':!*.md' | xargs shellcheck
 
 lab: $(VENV)/.test  ## Real Slurm, NFS, systemd and Prometheus, as root in private namespaces
+	tests/lab/run $(BIN)/python -m 'not full'
+
+lab-full: $(VENV)/.test  ## The lab with its long tests, which CI leaves out
 	tests/lab/run $(BIN)/python
 
 soak: $(VENV)/.test  ## The lab's fault tests at full size: 200 kills and 100,000 runs
