@@ -16,14 +16,13 @@ from agent.errors import UsageError
 from agent.monitor import Monitor
 from agent.results import Report
 from checks import KernelRecord
-from checks.catalog import ALIASES
+from checks.catalog import ALIASES, built_in, built_in_types
 
-_LOG_CHECKS = ("xid", "kernel")
 _JOIN_LOGS = "to judge several as one: zcat -f OLDEST ... NEWEST | healthctl check --log -"
 
 
 def check(arguments: argparse.Namespace, watch: Callable[[dict[str, Any]], None]) -> Any:
-    names = arguments.names or (list(_LOG_CHECKS) if arguments.log else [])
+    names = arguments.names or (_log_checks() if arguments.log else [])
     config = configure(arguments.config, names, arguments.set, arguments.budget)
     specs = list(config.checks.values()) if names else config.passive()
     records = _saved_log(arguments.log, config) if arguments.log else None
@@ -81,11 +80,17 @@ def _setting(name: str, text: str) -> Document:
     return "--set", {"checks": {name: value}}
 
 
+def _log_checks() -> list[str]:
+    """Those about GPUs come first."""
+    names = [name for name in built_in_types() if built_in(name).reads_kernel_log]
+    return sorted(names, key=lambda name: built_in(name).part != "gpu")
+
+
 def _saved_log(paths: list[str], config: Config) -> Callable[[], Iterable[KernelRecord]]:
     from checks.readers import saved_log
 
-    if others := [name for name, spec in config.checks.items() if spec.type not in _LOG_CHECKS]:
-        raise UsageError(f"--log is for the checks {' and '.join(_LOG_CHECKS)}, not {', '.join(others)}")
+    if others := [name for name, spec in config.checks.items() if not spec.check.reads_kernel_log]:
+        raise UsageError(f"--log is for the checks {' and '.join(_log_checks())}, not {', '.join(others)}")
     if len(paths) > 1:
         raise UsageError(f"--log takes one file, and check names go before it; {_JOIN_LOGS}")
     try:

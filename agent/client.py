@@ -6,6 +6,7 @@ import socket
 
 from agent.config import files
 from agent.errors import UsageError
+from decoding import decode
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ def _exchange(
             if status.startswith(b"4"):
                 raise UsageError(reply.read().decode(errors="replace").strip())
             for line in reply if status == b"200" else ():
-                if not isinstance(message := json.loads(line), dict):
+                if not isinstance(message := decode(line), dict):
                     raise ValueError("its reply is not the agent's")
                 if target.startswith("GET"):
                     return message
@@ -82,7 +83,7 @@ def _exchange(
                 if watch:
                     watch(message)
         problem = "the connection closed"
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, ValueError) as error:
         problem = getattr(error, "strerror", None) or str(error)
     if status == b"200":  # it took the work on, so doing that again here could do it twice
         raise UsageError(f"the agent broke off ({problem}); healthctl status shows what came of it")

@@ -12,8 +12,6 @@ from checks import Code, Reason
 from checks.catalog import ALIASES, built_in, built_in_types
 
 _MARKER = re.compile(r"(\w*)\[(\w+)\]")
-# 79, Xid 79, or the driver's whole line.
-_XID = re.compile(r"(?:.*?\b(S?XID)(?: \([^)]*\):)?[ _-]*)?(\d{1,9})\b", re.ASCII)
 # The prolog's own word, for when no part of healthctl can run.
 _AGENT_DOWN = Reason(
     "AGENT_DOWN",
@@ -56,7 +54,7 @@ def look_up(text: str) -> list[Section]:
         return everything
     if named := [s for s in everything if s.name == ALIASES.get(word.lower(), word.lower())]:
         return named
-    code, name = _code_and_name(word.upper(), text.strip().upper())
+    code, name = _code_and_name(word.upper(), text.strip().upper(), everything)
     for section in everything:
         listed = [r for r in section.reasons if code in ("", r.code) and name in (r.name, r.code)]
         open_ended = [c for c in section.codes if c.name == code and not listed and c.knows(name)]
@@ -87,11 +85,12 @@ def markdown() -> str:
     return "\n".join(lines) + "\n"
 
 
-def _code_and_name(word: str, text: str) -> tuple[str, str]:
+def _code_and_name(word: str, text: str, everything: list[Section]) -> tuple[str, str]:
     if marker := _MARKER.search(word):
         return marker[1], marker[2]
-    if xid := _XID.match(text):
-        return f"{xid[1] or ('SXID' if len(xid[2]) == 5 else 'XID')}_ERROR", str(int(xid[2]))
+    for code in (code for section in everything for code in section.codes):
+        if code.written_as and (written := re.match(code.written_as, text, re.ASCII)):
+            return code.name, written[1]
     return "", word
 
 

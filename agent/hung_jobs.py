@@ -11,9 +11,9 @@ from typing import TypeVar
 from msgspec import Struct, structs
 
 from checks import Diagnosis
-from checks.all_reduce.hangs import WORDS, Hang, classify, odd_one_out
 from checks.readers.jobs import job_of
 from checks.readers.processes import inspect
+from checks.rules.hangs import WORDS, Hang, classify, odd_one_out
 
 T = TypeVar("T")
 

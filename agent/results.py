@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from agent.clock import Moment, iso
 from agent.config.schema import Spec
 from checks import Case, Finding, Sample, Status
-from checks.catalog import built_in_types
+from checks.catalog import GENERIC, built_in_types
 from checks.contract.findings import worst
 from checks.contract.judging import Verdict
 
@@ -89,7 +89,7 @@ def report(results: Iterable[Result], run_id: str) -> Report:
         run_id=run_id,
         status=worst(result.status for result in checks),
         checks=checks,
-        not_covered=sorted({*built_in_types(), *(result.type for result in checks)} - covered - {"command"}),
+        not_covered=sorted({*built_in_types(), *(result.type for result in checks)} - covered - GENERIC),
     )
 
 

@@ -1,18 +1,36 @@
-"""The built-in checks: each module or package here that is not part of the frame exports a `CHECK`."""
+"""The built-in checks. Each is the module or package of its name here, which exports a `CHECK`."""
 
 import importlib
-import os
 from typing import Any
 
 from checks.contract.check import Check
 
+# Names rather than imports, so that a command pays only for the checks that it runs.
+_BUILT_IN = (
+    "all_reduce",
+    "command",
+    "dcgm",
+    "disk",
+    "gpu",
+    "hbm",
+    "host",
+    "imex",
+    "kernel",
+    "nvlink",
+    "nvme",
+    "nvme_fio",
+    "nvme_selftest",
+    "rdma",
+    "storage_bench",
+    "vast",
+    "xid",
+)
 ALIASES = {"vast_mount": "vast"}
-_FRAME = {"catalog", "contract", "readers", "testing", "py"}
+GENERIC = frozenset({"command"})  # these stand for no part of a node, so no report lists them as not covered
 
 
 def built_in_types() -> list[str]:
-    names = {entry.partition(".")[0] for entry in os.listdir(os.path.dirname(__file__))}
-    return sorted(name for name in names - _FRAME if name[:1].isalpha())
+    return list(_BUILT_IN)
 
 
 def built_in(check_type: str) -> Check[Any, Any, Any]:

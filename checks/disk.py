@@ -163,4 +163,5 @@ CHECK = Check(
     judge=judge,
     memory=Memory,
     autodetect=True,
+    probe_settings=("paths",),
 )

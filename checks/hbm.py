@@ -20,7 +20,7 @@ from checks import (
     counted,
 )
 from checks.readers.nvml import Gpu, Gpus, Hbm, observe_gpus, read_gpus
-from checks.readers.nvml.judging import (
+from checks.rules.gpus import (
     ALL_IGNORED,
     NO_GPU,
     GpuSettings,
@@ -30,7 +30,7 @@ from checks.readers.nvml.judging import (
     not_offered,
     readable,
 )
-from checks.readers.nvml.offenders import Record, declare_offender, escalate, track_offenders
+from checks.rules.offenders import FaultHistory, declare_offender, escalate, track_offenders
 
 
 class Settings(GpuSettings, frozen=True):
@@ -102,7 +102,7 @@ RETIRED_PAGES = Metric("hbm_retired_pages", "Pages retired in the GPU's life, by
 
 
 class Memory(Struct):
-    records: list[Record] = []
+    records: list[FaultHistory] = []
 
 
 async def probe(context: Context, settings: Settings) -> Gpus:
@@ -209,4 +209,5 @@ CHECK = Check(
     autodetect=True,
     part="gpu",
     readers=(read_gpus,),
+    probe_settings=(),
 )

@@ -19,7 +19,7 @@ from checks import (
     counted,
 )
 from checks.readers.nvml import Fabric, Gpu, Gpus, observe_gpus, read_gpus
-from checks.readers.nvml.judging import (
+from checks.rules.gpus import (
     ALL_IGNORED,
     NO_GPU,
     GpuSettings,
@@ -29,7 +29,7 @@ from checks.readers.nvml.judging import (
     not_offered,
     readable,
 )
-from checks.readers.nvml.offenders import Record, declare_offender, escalate, track_offenders
+from checks.rules.offenders import FaultHistory, declare_offender, escalate, track_offenders
 
 
 class Settings(GpuSettings, frozen=True):
@@ -107,7 +107,7 @@ class Memory(Struct):
     # The most links seen up, by model and address. A dead switch takes as many from every GPU.
     most_links: dict[str, dict[str, int]] = {}
     in_rack: list[str] = []  # the GPUs that have been in a fabric that spans nodes
-    records: list[Record] = []
+    records: list[FaultHistory] = []
 
 
 async def probe(context: Context, settings: Settings) -> Gpus:
@@ -266,4 +266,5 @@ CHECK = Check(
     autodetect=True,
     part="gpu",
     readers=(read_gpus,),
+    probe_settings=(),
 )

@@ -80,8 +80,20 @@ MISSING = CODE.reason(
     status="error",
 )
 
-BANDWIDTH = Metric("nvme_fio_read_bytes_per_second", "Sequential read bandwidth in the last run.")
-IOPS = Metric("nvme_fio_reads_per_second", "Random 4 KiB reads in the last run.")
+BANDWIDTH = Metric(
+    "nvme_fio_read_bytes_per_second",
+    "Sequential read bandwidth in the last run.",
+    better="higher",
+    title="slowest drive's reads",
+    unit=("MB/s", 1e6),
+)
+IOPS = Metric(
+    "nvme_fio_reads_per_second",
+    "Random 4 KiB reads in the last run.",
+    better="higher",
+    title="slowest drive's random reads",
+    unit=("IOPS", 1),
+)
 
 
 class Drive(Struct):
@@ -251,4 +263,6 @@ CHECK = Check(
     active=Active(timeout_for(Settings())),
     timeout_for=timeout_for,
     complete=complete,
+    probe_settings=("devices", "runtime_seconds", "random_jobs"),
+    figures=(BANDWIDTH, IOPS),
 )

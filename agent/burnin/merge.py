@@ -1,11 +1,9 @@
 """The results of many burn-ins as one table of nodes and stages."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-import msgspec
 from msgspec import Struct
 
 from agent.burnin import outliers
@@ -15,6 +13,7 @@ from agent.errors import UsageError
 from agent.reasons import NO_REPORT
 from checks import Finding, Status
 from checks.contract.findings import worst
+from decoding import decode, text_of
 
 _DEPTH = 3  # enough for a folder of jobs, each with a folder for each node
 _FOLDER = re.compile(r"(.+)-\d{8}T\d{6}Z-[0-9a-f]+")
@@ -116,11 +115,8 @@ def _read(folders: Sequence[str]) -> tuple[list[tuple[str, NodeResult]], dict[st
     for folder in dict.fromkeys(run for given in folders for run in runs(os.path.abspath(given), _DEPTH)):
         try:
             with open(f"{folder}/{FILE}", "rb") as file:
-                data = file.read()
-            # An editor may have added a BOM, and PowerShell writes UTF-16.
-            text = data.decode(json.detect_encoding(data))
-            found.append((folder, msgspec.json.decode(text, type=NodeResult)))
-        except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+                found.append((folder, decode(text_of(file.read()), NodeResult)))
+        except (OSError, ValueError) as error:
             unreadable(folder, f"{folder}/{FILE}", error)
     return found, problems
 

@@ -1,24 +1,20 @@
 """Nodes whose measurements are far from the others'."""
 
+import functools
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from agent.burnin.plan import LOADS
 from agent.burnin.results import StageResult
 from agent.reasons import OUTLIER
-from checks import Finding
+from checks import Finding, Metric
+from checks.catalog import built_in, built_in_types
 
 _FEWEST_NODES = 3
 # Beyond 3.5 standard deviations, as estimated from the median absolute deviation, which one bad node cannot move.
 _DEVIATIONS = 3.5 * 1.4826
-_RATES = {
-    "all_reduce_bus_bandwidth_bytes_per_second": ("bus bandwidth", "GB/s", 1e9),
-    "nvme_fio_read_bytes_per_second": ("slowest drive's reads", "MB/s", 1e6),
-    "nvme_fio_reads_per_second": ("slowest drive's random reads", "IOPS", 1.0),
-    "storage_bench_write_bytes_per_second": ("writes", "MB/s", 1e6),
-    "storage_bench_read_bytes_per_second": ("reads", "MB/s", 1e6),
-}
+_WORST: dict[str, Callable[[list[float]], float]] = {"higher": min, "lower": max}
 _NAMES_A_PART = ("drive", "namespace")
 
 
@@ -28,6 +24,7 @@ class Quantity(NamedTuple):
     check: str
     metric: str
     labels: tuple[tuple[str, str], ...]
+    better: str | None
 
     @property
     def name(self) -> str:
@@ -36,14 +33,21 @@ class Quantity(NamedTuple):
 
 
 def figures(stage: StageResult) -> dict[Quantity, float]:
-    """For our own loads a rate's lowest value over drives and rounds; for a site's, each gauge's median."""
+    """The worst value over parts and rounds, or the median where it is not known which way is better."""
     values: dict[Quantity, list[float]] = {}
     for run in stage.runs:
         for each in run.measurements:
-            if each.name in _RATES or (stage.name not in LOADS and each.name != "command_exit_code"):
+            declared = _declared().get(each.name)
+            better = declared.better if declared else each.better
+            if better or not (declared or stage.name in LOADS):
                 labels = tuple(sorted(item for item in each.labels.items() if item[0] not in _NAMES_A_PART))
-                values.setdefault(Quantity(run.result.name, each.name, labels), []).append(each.value)
-    return {q: min(seen) if q.metric in _RATES else statistics.median(seen) for q, seen in values.items()}
+                values.setdefault(Quantity(run.result.name, each.name, labels, better), []).append(each.value)
+    return {q: _WORST[q.better](seen) if q.better else statistics.median(seen) for q, seen in values.items()}
+
+
+@functools.cache
+def _declared() -> dict[str, Metric]:
+    return {metric.name: metric for name in built_in_types() for metric in built_in(name).figures}
 
 
 def find(stages: Mapping[str, StageResult], tolerance: float) -> Iterator[tuple[str, Finding]]:
@@ -58,8 +62,8 @@ def find(stages: Mapping[str, StageResult], tolerance: float) -> Iterator[tuple[
         median = statistics.median(values.values())
         spread = statistics.median(abs(value - median) for value in values.values())
         for node, value in values.items():
-            # Of a site's own figure we do not know which way is good.
-            off = median - value if quantity.metric in _RATES else abs(median - value)
+            worse_by = {"higher": median - value, "lower": value - median}
+            off = worse_by[quantity.better] if quantity.better else abs(median - value)
             if off > max(tolerance * abs(median), _DEVIATIONS * spread):
                 yield node, OUTLIER(quantity.name, _describe(quantity, value, median, len(values)))
     # A node that has lost all its GPUs finds that the GPU stages do not apply to it.
@@ -75,7 +79,9 @@ def find(stages: Mapping[str, StageResult], tolerance: float) -> Iterator[tuple[
 
 
 def _describe(quantity: Quantity, value: float, median: float, nodes: int) -> str:
-    what, unit, scale = _RATES.get(quantity.metric, (quantity.name, "", 1.0))
+    metric = _declared().get(quantity.metric)
+    what = (metric and metric.title) or quantity.name
+    unit, scale = (metric and metric.unit) or ("", 1.0)
     shown, usual = (
         f"{number / scale:.7g}" if not unit else _round(number / scale) for number in (value, median)
     )

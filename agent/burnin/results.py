@@ -14,10 +14,11 @@ from checks.contract.findings import CHECK_ERROR, STATUSES, worst
 FILE = "burnin.json"
 
 
-class Measurement(Struct, frozen=True):
+class Measurement(Struct, frozen=True, omit_defaults=True):
     name: str
     labels: dict[str, str]
     value: float
+    better: Literal["higher", "lower"] | None = None  # for a plugin's metric, which a report cannot look up
 
 
 class CheckRun(Struct, frozen=True):

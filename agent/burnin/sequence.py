@@ -197,7 +197,7 @@ class BurnIn:
 
 def _measurements(record: Record) -> list[Measurement]:
     return [
-        Measurement(sample.metric.name, sample.labels, sample.value)
+        Measurement(sample.metric.name, sample.labels, sample.value, sample.metric.better)
         for sample in record.samples
         if sample.metric.kind == "gauge" and math.isfinite(sample.value)
     ]

@@ -21,6 +21,7 @@ from checks import Diagnosis, Outcome
 from checks.contract.children import End
 from checks.contract.judging import encode
 from checks.readers.processes import inspect
+from decoding import decode
 
 T = TypeVar("T")
 
@@ -29,14 +30,11 @@ FLOOD_MESSAGES = 50_000
 _MAX_STEPS = 200
 _SIGNAL_PATIENCE = 0.04
 _STACK = re.compile(r"^(Current thread|Thread|Stack) .*\(most recent call first\):$", re.MULTILINE)
-_decode = msgspec.json.Decoder(Message).decode
 
 
 @functools.cache
-def _value_decoder(function: object) -> Callable[[Raw], Any]:
-    return msgspec.json.Decoder(
-        typing.get_type_hints(function).get("return", Any) if function else Any
-    ).decode
+def _result_type(function: object) -> Any:
+    return typing.get_type_hints(function).get("return", Any) if function else Any
 
 
 class _Transcript(msgspec.Struct):
@@ -158,8 +156,8 @@ class RunningChild(Generic[T]):
         )
         if len(transcript.value):
             try:
-                outcome.value = _value_decoder(self._function)(transcript.value)
-            except msgspec.DecodeError as wrong:
+                outcome.value = decode(bytes(transcript.value), _result_type(self._function))
+            except ValueError as wrong:
                 outcome.end, outcome.error = "crashed", f"its result does not fit its annotation: {wrong}"
         if not settled:
             self._add_process(outcome)
@@ -251,8 +249,8 @@ class RunningChild(Generic[T]):
         self._messages += len(lines)
         try:
             for line in lines:
-                self._take(_decode(bytes(line)))
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                self._take(decode(bytes(line), Message))
+        except ValueError:
             self._abandon("crashed", "it wrote garbage to its channel")
         else:
             self.on_step()
@@ -269,6 +267,6 @@ class RunningChild(Generic[T]):
         if len(message.value):
             transcript.value = message.value
             if self.on_value:
-                self.on_value(_value_decoder(self._function)(message.value))
+                self.on_value(decode(bytes(message.value), _result_type(self._function)))
         if message.returned or message.raised or message.unstarted:
             transcript.last = message

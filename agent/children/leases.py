@@ -19,6 +19,7 @@ from msgspec import Struct
 
 from checks import Diagnosis
 from checks.readers.processes import inspect
+from decoding import decode
 
 _FLOCK = struct.Struct("hhqqi4x")
 _UNSAFE = re.compile(r"[^A-Za-z0-9]")
@@ -157,8 +158,8 @@ def _holder(descriptor: int) -> Holder | None:
     if kind == fcntl.F_UNLCK:
         return None
     try:
-        note = msgspec.json.decode(os.pread(descriptor, _NOTE_BYTES, 0), type=Note)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        note = decode(os.pread(descriptor, _NOTE_BYTES, 0), Note)
+    except ValueError:
         note = Note(since=time.monotonic())
     return Holder(note, length / 1000)
 

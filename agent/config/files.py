@@ -1,11 +1,10 @@
 """Finding, reading and merging the config's files. Light enough for a command that only needs the socket."""
 
-import codecs
 import os
 import stat
-import sys
 
 from agent.errors import UsageError
+from decoding import decode, text_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ SYSTEM_SOCKET = "/run/healthctl/agent.sock"
 _PASTED = {
     "\u201c\u201d\u2018\u2019": " It has typographic quotes; use plain ones.",
     "\xa0\u202f\u200b\ufeff": " It has a no-break or zero-width space; type that line again.",
-    "\0": " It has NUL bytes, as UTF-16 has; save it as UTF-8.",
+    "\0": " It has NUL bytes; save it as UTF-8.",
 }
 
 
@@ -40,15 +39,15 @@ def config_files(named: str | None) -> list[str]:
     except OSError as error:
         raise ConfigError(f"{folder}: {error.strerror}") from None
     wanted = os.path.lexists(main) or main != DEFAULT_CONFIG
-    return [main] * wanted + [os.path.join(folder, name) for name in extra]
+    fragments = [os.path.join(folder, name) for name in extra]
+    return [main, *fragments] if wanted else fragments
 
 
 def read_text(path: str) -> str:
     try:
         with open(path, "rb") as file:
             data = file.read()
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        return text_of(data).replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -58,18 +57,15 @@ def read_text(path: str) -> str:
 
 def parse(text: str) -> "Table":
     """Raises ValueError."""
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-    return tomllib.loads(text)
+    table: Table = decode(text, syntax="toml")
+    return table
 
 
 def read_document(path: str) -> "Document":
     text = read_text(path)
     try:
         return path, parse(text)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         hint = "".join(hint for marks, hint in _PASTED.items() if set(text) & set(marks))
         if any(f"={word}" in text.replace(" ", "") for word in ("True", "False", "TRUE", "FALSE")):
             hint += " Write true and false in lower case."
@@ -115,7 +111,7 @@ def _salvage(text: str, name: str) -> "Table":
     try:
         table = parse(text).get(name)
         return table if isinstance(table, dict) else {}
-    except (ValueError, RecursionError):
+    except ValueError:
         values: Table = {}
         inside = False
         for line in map(str.strip, text.splitlines()):
@@ -124,7 +120,7 @@ def _salvage(text: str, name: str) -> "Table":
             elif inside:
                 try:
                     values.update(parse(line))
-                except (ValueError, RecursionError):
+                except ValueError:
                     continue
         return values
 

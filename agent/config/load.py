@@ -11,7 +11,7 @@ from agent.config.specs import NAME, build_spec, type_of
 from agent.config.tables import Tables, suggestion
 from checks.catalog import ALIASES, built_in, built_in_types
 from checks.contract.findings import CHECK_ERROR
-from checks.contract.trust import writable_by_others
+from checks.readers.permissions import writable_by_others
 
 Document = tuple[str, dict[str, Any]]
 
@@ -106,6 +106,7 @@ def resolve(words: Sequence[str], written: object) -> list[str]:
 def _gates(tables: Tables, written: object, specs: dict[str, Spec]) -> dict[str, GateTable]:
     written = tables.table("gates", written)
     active = [name for name, spec in specs.items() if spec.check.active]
+    validating = [name for name, spec in specs.items() if spec.check.active and spec.check.active.validates]
     gates = {}
     for name in {**_BUILT_IN_GATES, **written}:
         key = f"gates.{name}"
@@ -115,7 +116,7 @@ def _gates(tables: Tables, written: object, specs: dict[str, Spec]) -> dict[str,
             tables.refuse(key, f"would be a new gate that no hook asks; did you mean {name.lower()}?")
         defaults = _BUILT_IN_GATES.get(name, {})
         if name == "validate":
-            defaults = {**defaults, "run": [n for n in active if specs[n].type == "all_reduce"]}
+            defaults = {**defaults, "run": validating}
         gate = gates[name] = tables.convert(
             key, defaults | tables.table(key, written.get(name, {})), GateTable
         )
@@ -146,14 +147,9 @@ def _check_guard_codes(tables: Tables, slurm: SlurmTable, specs: list[Spec]) -> 
         return
     checks = [*map(built_in, built_in_types()), *(spec.check for spec in specs)]
     codes = [CHECK_ERROR, *(code for check in checks for code in check.codes)]
-    sites_own = {
-        f"{spec.check.codes[0].name}[{pattern.reason}]"
-        for spec in specs
-        if spec.type == "kernel"
-        for pattern in spec.settings.patterns
-    }
-    # A site's command can print codes that are declared nowhere.
-    open_ended = any(spec.type == "command" and spec.settings.format != "nagios" for spec in specs)
+    added = [spec.check.markers_for(spec.settings) for spec in specs if spec.check.markers_for]
+    sites_own = {marker for markers in added for marker in markers or ()}
+    open_ended = None in added
     for written in slurm.guard_codes:
         if not (parts := re.fullmatch(r"(\w+)(?:\[(\w+)\])?", written)):
             tables.refuse("slurm.guard_codes", f"write CODE or CODE[REASON], not {written!r}")

@@ -8,6 +8,7 @@ from agent.config import files
 from agent.config.files import ConfigError
 from agent.config.specs import type_of
 from agent.config.tables import Tables, suggestion
+from checks.catalog import built_in
 
 Document = tuple[str, dict[str, Any]]
 
@@ -36,10 +37,9 @@ def laid_beneath(documents: list[Document]) -> list[Document]:
     checks = {
         check: keys for check, keys in preset["checks"].items() if type_of(check, own.get(check)) == check
     }
-    imex = own.get("imex")
-    if isinstance(imex, dict) and (imex.get("mode") == "per_job" or imex.get("enabled") is False):
-        # Between jobs such a node has no IMEX daemon, and mnnvl would fail on every tray.
-        checks.get("all_reduce", {}).pop("transport", None)
+    for check, keys in checks.items():
+        if fit := built_in(check).fit_preset:
+            checks[check] = fit(keys, own)
     return [(f"preset {name}", {"checks": checks}), *site]
 
 

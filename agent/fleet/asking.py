@@ -10,12 +10,12 @@ import ssl
 from collections.abc import Sequence
 
 import aiohttp
-import msgspec
 from msgspec import Struct
 
 from agent.errors import UsageError
 from agent.fleet.targets import Target
 from checks import Finding, Status
+from decoding import decode
 
 _AT_ONCE = 1024
 _SPARE_DESCRIPTORS = 64
@@ -129,11 +129,12 @@ async def _ask(session: aiohttp.ClientSession, target: Target, access: Access) -
 
 def parse(body: bytes) -> NodeReport | str:
     try:
-        if (schema := msgspec.json.decode(body, type=_Version).schema) != 1:
+        if (schema := decode(body, _Version).schema) != 1:
             return f"its report has schema {schema}; ask with a newer healthctl"
-        return msgspec.json.decode(body, type=NodeReport)
-    except (ValueError, RecursionError, msgspec.DecodeError):
+        report: NodeReport = decode(body, NodeReport)
+    except ValueError:
         return "its reply is not a healthctl report"
+    return report
 
 
 def _cause(error: Exception, access: Access) -> str:

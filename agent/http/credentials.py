@@ -5,7 +5,7 @@ import ssl
 
 from agent.config.files import ConfigError
 from agent.config.schema import AgentTable
-from checks.contract.trust import writable_by_others
+from checks.readers.permissions import writable_by_others
 
 
 def read(agent: AgentTable) -> tuple[bytes | None, ssl.SSLContext | None]:

@@ -24,6 +24,7 @@ from agent.state.database import Query
 from agent.tasks import Tasks
 from agent.text import printable
 from checks.contract.judging import encode
+from decoding import decode
 
 T = TypeVar("T")
 Handler = Callable[[BaseRequest], Awaitable[StreamResponse]]
@@ -207,9 +208,10 @@ def json(value: object, status: int = 200) -> Response:
 
 async def body(request: BaseRequest, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(await request.read() or b"{}", type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        value: T = decode(await request.read() or b"{}", kind)
+    except ValueError as error:
         raise UsageError(f"bad request body: {error}") from None
+    return value
 
 
 def _job(request: BaseRequest) -> str | None:

@@ -14,7 +14,7 @@ from agent.text import printable
 from checks import counted
 from checks.readers.mounts import Mount
 from checks.readers.nvml import Gpu, Gpus
-from checks.readers.nvml.judging import readable
+from checks.rules.gpus import readable
 
 _GIB = 1 << 30
 _MEMORY_SHARE = 0.98  # kernels differ by less, and one DIMM of 48 is more

@@ -44,6 +44,7 @@ def stand_in(plugin: str, settings: dict[str, Any]) -> tuple[Check[Any, Any, Any
         judge=_judged_in_child_only,
         part=described.part,
         active=described.active,
+        probe_settings=described.probe_settings,
     )
     return check, described.problem
 

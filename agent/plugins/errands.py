@@ -14,6 +14,7 @@ class Description(Struct):
     codes: tuple[Code, ...] = ()
     part: Any = "service"
     active: Active | None = None
+    probe_settings: tuple[str, ...] | None = None
     problem: tuple[str, str] | None = None  # a key of its settings, and what is wrong with it
 
 

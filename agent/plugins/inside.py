@@ -4,9 +4,11 @@ import asyncio
 import math
 import pkgutil
 import time
+from types import CodeType
 from typing import Any
 
 import msgspec
+import msgspec.inspect
 from msgspec import structs
 
 from agent import runner
@@ -56,7 +58,7 @@ class _Context(ProbeContext):
 
 def describe(step: Step, asked: tuple[str, dict[str, Any]]) -> Description:
     check = _load(step, asked[0])
-    described = Description(check.description, check.codes, check.part, check.active)
+    described = Description(check.description, check.codes, check.part, check.active, _probe_settings(check))
     try:
         settings = Tables({}).convert("", asked[1], check.settings)
     except ConfigError as error:
@@ -133,6 +135,29 @@ def _active(check: Check[Any, Any, Any], settings: Any) -> Active | None:
     if active and check.timeout_for:
         return structs.replace(active, timeout_seconds=check.timeout_for(settings))
     return active
+
+
+def _probe_settings(check: Check[Any, Any, Any]) -> tuple[str, ...]:
+    """Where a plugin does not say: all but its thresholds, which are numbers that its judge alone names."""
+    if check.probe_settings is not None:
+        return check.probe_settings
+    judges_own = _names_in(check.judge) - _names_in(check.probe)
+    return tuple(
+        field.encode_name
+        for field in structs.fields(check.settings)
+        if not (field.name in judges_own and _is_number(msgspec.inspect.type_info(field.type)))
+    )
+
+
+def _names_in(function: object) -> set[str]:
+    code = getattr(function, "__code__", function)
+    inner = [constant for constant in getattr(code, "co_consts", ()) if isinstance(constant, CodeType)]
+    return set(getattr(code, "co_names", ())).union(*map(_names_in, inner))
+
+
+def _is_number(kind: msgspec.inspect.Type) -> bool:
+    numbers = (msgspec.inspect.IntType, msgspec.inspect.FloatType, msgspec.inspect.NoneType)
+    return all(isinstance(each, numbers) for each in getattr(kind, "types", [kind]))
 
 
 def _typed(check: Check[Any, Any, Any], case: Case[Any, Any, Any]) -> Case[Any, Any, Any]:

@@ -15,6 +15,7 @@ from agent.policy import Objection
 from agent.results import Result
 from agent.state.database import Event
 from checks import Case, Finding, Status
+from decoding import decode
 
 FORMAT = "healthctl snapshot"
 SCHEMA = 1
@@ -79,8 +80,8 @@ def parse(data: bytes) -> Snapshot:
     if data.startswith(_PACKED):
         raise UsageError("it is compressed or an archive; unpack it first")
     try:
-        content = json.loads(data)
-    except (ValueError, RecursionError) as error:
+        content = decode(data)
+    except ValueError as error:
         if FORMAT.encode() in data[:400].replace(b"\0", b""):  # in UTF-16 too
             raise UsageError(f"the snapshot is damaged or cut short: {error}") from None
         content = None

@@ -194,13 +194,11 @@ def _judged(spec: Spec, evidence: Evidence, snapshot: Snapshot, *, again: bool) 
 
 def _require_readable(spec: Spec, verdict: Verdict, before: Result, snapshot: Snapshot) -> None:
     """An observation that does not fit its type is the file's fault, and must not count against the node."""
-    for finding in verdict.findings:
-        _, misfit, how = finding.detail.partition("the judge raised ValidationError: ")
-        if misfit and all(finding.detail != other.detail for other in before.findings):
-            raise UsageError(
-                f"the observation of {spec.name} is damaged, or healthctl "
-                f"{snapshot.versions.get('healthctl', '?')} wrote it in another form: {how}"
-            )
+    if verdict.misfit and not any(finding in before.findings for finding in verdict.findings):
+        raise UsageError(
+            f"the observation of {spec.name} is damaged, or healthctl "
+            f"{snapshot.versions.get('healthctl', '?')} wrote it in another form: {verdict.misfit}"
+        )
 
 
 def _unrated(finding: Finding, spec: Spec, snapshot: Snapshot) -> Finding:

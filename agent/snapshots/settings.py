@@ -6,57 +6,26 @@ from agent.config.schema import Spec
 from agent.snapshots.secrets import REMOVED
 from checks.contract.judging import plain
 
-# The settings that say what a probe looks at. The others are the judge's, or only bound the probe's time.
-PROBE_KEYS: dict[str, tuple[str, ...]] = {
-    "all_reduce": (
-        "backend",
-        "nccl_library",
-        "python",
-        "torch_backend",
-        "ranks",
-        "transport",
-        "message_mib",
-        "env",
-    ),
-    "command": ("command", "env"),
-    "dcgm": ("level", "parameters"),
-    "disk": ("paths",),
-    "host": (
-        "mounts",
-        "units",
-        "modules",
-        "driver_versions",
-        "firmware_versions",
-        "users",
-        "clock_sync",
-        "raid",
-        "blocked_processes",
-    ),
-    "imex": ("mode", "ctl_path", "config_path"),
-    "kernel": ("patterns", "ignore"),
-    "nvme": ("devices",),
-    "nvme_fio": ("devices", "runtime_seconds", "random_jobs"),
-    "nvme_selftest": ("devices", "test_length"),
-    "rdma": ("ports", "ignore"),
-    "storage_bench": ("data_dir", "tool", "threads", "file_mib"),
-    "vast": ("path", "probe_subdir", "require_paths_on_mount", "probe_user"),
-}
-
 
 def unanswerable(spec: Spec, recorded: Any) -> list[str]:
     """The settings under which the probe would have looked at something else."""
     now = plain(spec.settings)
     then = recorded if isinstance(recorded, dict) else {}
-    return [
-        key
-        for key in PROBE_KEYS.get(spec.type, ())
-        if key in then and key in now and not _same(_gist(key, then[key]), _gist(key, now[key]))
-    ]
+    declared = spec.check.probe_settings
+    changed = []
+    for entry in sorted({*then, *now}) if declared is None else declared:
+        key, only_keys, _ = entry.partition(".keys")
+        # A plugin's settings are as written, so that one left out has its default. A built-in's are complete,
+        # and one that the recording lacks is newer than it.
+        if spec.plugin or (key in then and key in now):
+            old, new = (_keys_of(side.get(key)) if only_keys else side.get(key) for side in (then, now))
+            if not _same(old, new):
+                changed.append(key)
+    return changed
 
 
-def _gist(key: str, value: Any) -> Any:
-    # The probe reads the versions of what is named; the patterns are the judge's.
-    return sorted(value) if key.endswith("_versions") and isinstance(value, dict) else value
+def _keys_of(value: Any) -> Any:
+    return sorted(value) if isinstance(value, dict) else value
 
 
 def _same(then: Any, now: Any) -> bool:

@@ -13,6 +13,7 @@ import msgspec
 from agent.clock import Moment
 from agent.policy import Standing
 from checks import Finding
+from decoding import decode
 
 
 class Standings:
@@ -52,7 +53,7 @@ class Standings:
     def _read(self, key: str) -> Standing:
         try:
             with open(f"{self._folder}/{key}", "rb") as file:
-                boot_id, standing = msgspec.json.decode(file.read(), type=tuple[str, Standing])
-        except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                boot_id, standing = decode(file.read(), tuple[str, Standing])
+        except (OSError, ValueError):
             return Standing()
         return standing if boot_id == self._boot_id else Standing()

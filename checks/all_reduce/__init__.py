@@ -6,11 +6,12 @@ from typing import Any
 from msgspec import structs
 
 from checks import Active, Check
-from checks.all_reduce.judge import judge
+from checks.all_reduce.judge import BANDWIDTH, judge
 from checks.all_reduce.probe import probe
 from checks.all_reduce.reasons import CODE
 from checks.all_reduce.settings import Settings
 from checks.gpu.settings import Settings as GpuCheckSettings
+from checks.rules.gpus import GPU_CHECKS
 
 _TIMEOUT_SECONDS = 180.0
 
@@ -21,6 +22,14 @@ def complete(settings: Settings, others: Mapping[str, Any]) -> Settings:
         gpu for other in others.values() if isinstance(other, GpuCheckSettings) for gpu in other.ignore
     ]
     return structs.replace(settings, ignore=settings.ignore or tuple(ignored))
+
+
+def fit_preset(keys: dict[str, Any], site: Mapping[str, Any]) -> dict[str, Any]:
+    imex = site.get("imex")
+    if isinstance(imex, dict) and (imex.get("mode") == "per_job" or imex.get("enabled") is False):
+        # Between jobs such a node has no IMEX daemon, and mnnvl would fail on every tray.
+        return {key: value for key, value in keys.items() if key != "transport"}
+    return keys
 
 
 def timeout_for(settings: Settings) -> float:
@@ -35,7 +44,20 @@ CHECK = Check(
     judge=judge,
     autodetect=True,
     part="gpu",
-    active=Active(_TIMEOUT_SECONDS, at_boot_after=("xid", "gpu", "hbm", "nvlink", "imex")),
+    active=Active(_TIMEOUT_SECONDS, at_boot_after=GPU_CHECKS, validates=True),
     timeout_for=timeout_for,
     complete=complete,
+    probe_settings=(
+        "ignore",
+        "backend",
+        "nccl_library",
+        "python",
+        "torch_backend",
+        "ranks",
+        "transport",
+        "message_mib",
+        "env",
+    ),
+    fit_preset=fit_preset,
+    figures=(BANDWIDTH,),
 )

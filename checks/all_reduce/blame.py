@@ -5,8 +5,8 @@ import signal
 from typing import NamedTuple
 
 from checks.all_reduce.causes import is_echo
-from checks.all_reduce.hangs import WORDS, Hang, classify, odd_one_out
 from checks.all_reduce.observation import STAGES, Attempt, Mismatch, Rank
+from checks.rules.hangs import WORDS, Hang, classify, odd_one_out
 
 _CANNOT_RUN: tuple[Hang, ...] = ("stopped", "driver")
 

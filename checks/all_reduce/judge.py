@@ -14,9 +14,15 @@ from checks.all_reduce.causes import Cause, cause_of
 from checks.all_reduce.observation import STAGES, Attempt, Observation, Rank
 from checks.all_reduce.reasons import BY_STAGE, DEVICE, HARNESS, IMPORT, SLOW, TRANSPORT
 from checks.all_reduce.settings import Settings
-from checks.readers.nvml.judging import ALL_IGNORED, NO_GPU
+from checks.rules.gpus import ALL_IGNORED, NO_GPU
 
-BANDWIDTH = Metric("all_reduce_bus_bandwidth_bytes_per_second", "Bus bandwidth of the last all_reduce.")
+BANDWIDTH = Metric(
+    "all_reduce_bus_bandwidth_bytes_per_second",
+    "Bus bandwidth of the last all_reduce.",
+    better="higher",
+    title="bus bandwidth",
+    unit=("GB/s", 1e9),
+)
 PUBLISHED = Metric(
     "all_reduce_published_bus_bandwidth_bytes_per_second", "Published bus bandwidth for these GPUs and size."
 )

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 
 from checks import AbsolutePath, Seconds
-from checks.readers.nvml.judging import GpuChoice
+from checks.rules.gpus import GpuChoice
 
 # What decides which rank a process is, which GPU it gets and where it meets the others.
 PLACEMENT = re.compile(

@@ -190,4 +190,7 @@ CHECK = Check(
     probe=probe,
     judge=judge,
     active_for=lambda settings: Active(_ACTIVE_SECONDS) if settings.active else None,
+    probe_settings=("command", "env"),
+    markers_for=lambda settings: () if settings.format == "nagios" else None,
+    figures=(EXIT_CODE,),
 )

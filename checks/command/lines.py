@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from checks import Scope, Status
 from checks.command.nagios import Value
+from decoding import decode
 
 # Also a list of findings, or the start of an indented one: overlooking those would pass a failure.
 _LOOKS_LIKE_JSON = re.compile(r"^[ \t\ufeff]*(\[[ \t]*)?\{", re.MULTILINE)
@@ -52,13 +53,13 @@ def parse(stdout: str, *, strict: bool) -> Printed:
         if not (line.strip() if strict else present(line)):
             continue
         try:
-            fields = msgspec.json.decode(line.lstrip("\ufeff"), type=dict[str, object])
+            fields = decode(line.lstrip("\ufeff"), dict[str, object])
             if "metric" in fields and "status" not in fields:
                 measured = msgspec.convert(fields, _Measured)
                 printed.values.append(Value(measured.metric, measured.value, measured.unit))
             else:
                 printed.findings.append(msgspec.convert(fields, Told))
-        except (msgspec.DecodeError, RecursionError) as error:
+        except (ValueError, msgspec.ValidationError) as error:
             printed.problem = printed.problem or f"line {number} is not a finding ({error}): {line[:100]}"
     if strict and not (printed.findings or printed.problem):
         printed.problem = "it printed no finding"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from checks import MISCONFIGURED, ProbeError, Step
-from checks.contract.trust import writable_by_others
+from checks.readers.permissions import writable_by_others
 
 _INTERPRETER = re.compile(r"((ba|da|k|z|c|tc)?sh|python|pypy|perl|ruby|lua|php|node|tclsh|expect)[0-9.]*")
 _WRAPPERS = frozenset(

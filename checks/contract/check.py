@@ -1,13 +1,13 @@
 """A check: settings, reasons, a probe that does the I/O and a pure judge."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
 from checks.contract.context import Context, Reader
 from checks.contract.findings import Code, Finding, Status
-from checks.contract.metrics import Sample
+from checks.contract.metrics import Metric, Sample
 from checks.contract.subjects import pci_address
 
 S = TypeVar("S")
@@ -74,6 +74,7 @@ class Active(Struct, frozen=True):
     needs_idle: bool = True  # never starts beside another job, and gives way to a prolog
     at_boot_after: tuple[str, ...] | None = None  # runs once a boot, when checks of these types admit
     suspends: tuple[str, ...] = ()  # types of passive checks that must not probe meanwhile
+    validates: bool = False  # the `validate` gate runs it, unless the site lists others
 
 
 class Check(Struct, Generic[S, O, M], frozen=True, kw_only=True):
@@ -94,3 +95,14 @@ class Check(Struct, Generic[S, O, M], frozen=True, kw_only=True):
     timeout_for: Callable[[S], float] | None = None
     # For a built-in check that takes defaults from others: it gets the settings of all that the config names.
     complete: Callable[[S, Mapping[str, Any]], S] | None = None
+    # For a built-in check: a preset's keys for it, given the site's own tables of all checks.
+    fit_preset: Callable[[dict[str, Any], Mapping[str, Any]], dict[str, Any]] | None = None
+    # Stored memory that no longer fits `memory`, from plain data to today's form.
+    migrate: Callable[[Any], M] | None = None
+    # The settings that say what the probe looks at, so that a replay cannot answer for another value. None
+    # stands for all. With `NAME.keys`, only the keys of that table count.
+    probe_settings: tuple[str, ...] | None = None
+    # Each `CODE[REASON]` that the settings add to `codes`, or None if the check can give any.
+    markers_for: Callable[[S], Collection[str] | None] | None = None
+    reads_kernel_log: bool = False  # and little else, so that it can judge a saved log
+    figures: tuple[Metric, ...] = ()  # metrics that a burn-in compares between nodes only as they declare

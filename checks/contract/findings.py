@@ -68,6 +68,9 @@ class Code(Struct):
     unlisted: str | None = None
     reasons: dict[str, Reason] = {}
     about_unlisted: tuple[str, str] | None = None  # their meaning and remedy, for `healthctl explain`
+    written_as: str | None = (
+        None  # how else people write a reason: a regular expression whose group is its name
+    )
 
     def reason(
         self,
@@ -135,4 +138,9 @@ MISCONFIGURED = _error(
     "MISCONFIGURED",
     "The check cannot run with its settings, its installation or this user's rights.",
     "Correct what the detail names, then run the check again.",
+)
+STATE_UNREADABLE = _error(
+    "STATE_UNREADABLE",
+    "Something that was stored cannot be read by this version. It may have held a fault or a pause.",
+    "Go back to the version that wrote it, or check the node and run the command in the detail.",
 )

@@ -9,8 +9,17 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
-from checks.contract.check import Case, Check, Remember, Skip, Summary
-from checks.contract.findings import CRASHED, NO_RESULT, STATUSES, Finding, ProbeError, Status, worst
+from checks.contract.check import Case, Check, Clear, Remember, Skip, Summary
+from checks.contract.findings import (
+    CRASHED,
+    NO_RESULT,
+    STATE_UNREADABLE,
+    STATUSES,
+    Finding,
+    ProbeError,
+    Status,
+    worst,
+)
 from checks.contract.metrics import Sample
 
 MAX_FINDINGS = 200
@@ -26,6 +35,7 @@ class Verdict(Struct):
     summary: str = ""
     skipped: bool = False
     memory: Any = None
+    misfit: str = ""  # why the observation does not have the type that the probe declares
 
     @property
     def status(self) -> Status:
@@ -78,15 +88,60 @@ def decide(check: Check[Any, Any, Any], case: Case[Any, Any, Any]) -> Verdict:
     verdict = Verdict()
     try:
         observation = msgspec.convert(case.observation, _observation_type(check.probe), str_keys=True)
-        memory = msgspec.convert(case.memory or {}, check.memory, str_keys=True) if check.memory else None
+    except Exception as error:
+        return Verdict([error_finding(error, "judge")], misfit=str(error))
+    memory, complaint = _recall(check, case)
+    if complaint and Clear() in case.clears:
+        verdict.memory, complaint = plain(memory), None
+    try:
         for item in check.judge(structs.replace(case, observation=observation, memory=memory)):
             _take(verdict, item)
     except Exception as error:
         # What the judge found before it broke still stands.
         verdict.findings.append(error_finding(error, "judge"))
+    if complaint:
+        verdict.findings.append(complaint)
+        if complaint.status == "error":
+            verdict.memory = None  # what is stored stays, for a version that can read it
     if not (verdict.findings or verdict.summary):
         verdict.findings.append(NO_RESULT("", "the judge gave no finding, summary or skip"))
     return verdict
+
+
+def _recall(check: Check[Any, Any, Any], case: Case[Any, Any, Any]) -> tuple[Any, Finding | None]:
+    """The stored memory in the check's type, and a finding if any of it is left behind."""
+    if check.memory is None:
+        return None, None
+    stored = case.memory or {}
+    try:
+        try:
+            memory = msgspec.convert(stored, check.memory, str_keys=True)
+        except msgspec.ValidationError:
+            if not check.migrate:
+                raise
+            return check.migrate(stored), None
+        known = getattr(check.memory, "__struct_encode_fields__", stored)
+        dropped = (
+            [name for name in stored if name not in known and stored[name]]
+            if isinstance(stored, dict)
+            else []
+        )
+        if dropped and check.migrate:
+            return check.migrate(stored), None
+    except Exception as error:
+        detail = (
+            f"what the check remembered cannot be read ({error}); healthctl clear CHECK --why TEXT drops it"
+        )
+        return _blank(check.memory), STATE_UNREADABLE("memory", detail[:MAX_DETAIL])
+    detail = f"the check no longer remembers {', '.join(dropped)}"
+    return memory, STATE_UNREADABLE("memory", detail[:MAX_DETAIL], status="warn") if dropped else None
+
+
+def _blank(kind: type) -> Any:
+    try:
+        return msgspec.convert({}, kind)
+    except msgspec.ValidationError:  # a field has no default, which the judge then reports by failing
+        return None
 
 
 def _take(verdict: Verdict, item: object) -> None:

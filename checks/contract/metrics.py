@@ -8,12 +8,15 @@ from msgspec import Struct
 _NAME = re.compile(r"[a-z_][a-z0-9_]*")
 
 
-class Metric(Struct, frozen=True):
+class Metric(Struct, frozen=True, omit_defaults=True):
     """Declared once; calling it gives a sample. The agent adds `healthctl_` and the `check` label."""
 
     name: str
     help: str
     kind: Literal["gauge", "counter"] = "gauge"
+    better: Literal["higher", "lower"] | None = None  # a burn-in then marks only the nodes that are worse
+    title: str = ""  # for a report, such as "bus bandwidth"
+    unit: tuple[str, float] | None = None  # for a report, with its size in base units: ("GB/s", 1e9)
 
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name) or self.name.endswith("_total") != (self.kind == "counter"):

@@ -4,6 +4,7 @@ from checks import NO_RESULT, Active, Case, Check, Code, Finding, Judgement, Met
 from checks.dcgm.output import Diagnosis, Problem, Result, canonical, parse
 from checks.dcgm.probe import Observation, probe
 from checks.dcgm.settings import Settings
+from checks.rules.gpus import GPU_CHECKS
 
 _TIMEOUT_SECONDS = {1: 300.0, 2: 1200.0, 3: 5400.0, 4: 18000.0}
 
@@ -158,6 +159,7 @@ CHECK = Check(
     judge=judge,
     part="gpu",
     # The checks that ask NVML: EUD takes control of the GPUs, which they would report as a fault.
-    active=Active(_TIMEOUT_SECONDS[3], suspends=("gpu", "hbm", "nvlink", "imex", "xid")),
+    active=Active(_TIMEOUT_SECONDS[3], suspends=GPU_CHECKS),
     timeout_for=lambda settings: _TIMEOUT_SECONDS[settings.level],
+    probe_settings=("level", "parameters"),
 )

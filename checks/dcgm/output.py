@@ -1,10 +1,11 @@
 """The JSON of `dcgmi diag --json`, in one shape for DCGM 3 and 4."""
 
-import json
 import re
 
 import msgspec
 from msgspec import Struct, field
+
+from decoding import decode
 
 # DCGM 3 prints display names, and DCGM 4 the names that --run takes.
 _RENAMED = {"eud_test": "eud", "cpu_eud_test": "cpu_eud", "gpu_memory": "memory"}
@@ -101,8 +102,8 @@ def parse(stdout: str) -> Diagnosis:
     if (start := ("\n" + stdout).find("\n{")) < 0:
         raise ValueError("it printed no JSON")
     try:
-        document = msgspec.convert(json.JSONDecoder().raw_decode(stdout, start)[0], _Document)
-    except (ValueError, RecursionError) as error:
+        document: _Document = decode(stdout[start:], _Document, syntax="json+")
+    except ValueError as error:
         raise ValueError(f"its JSON is not as expected ({error})") from None
     if not (body := document.body_4 or document.body_3):
         raise ValueError("its JSON holds no diagnostic")

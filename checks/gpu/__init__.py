@@ -17,4 +17,5 @@ CHECK = Check(
     autodetect=True,
     part="gpu",
     readers=(read_gpus,),
+    probe_settings=(),
 )

@@ -7,8 +7,8 @@ from checks import Case, Finding, Metric, Reason, Sample
 from checks.gpu import reasons
 from checks.gpu.settings import Settings
 from checks.readers.nvml import Gpu
-from checks.readers.nvml.judging import blame, gauges
-from checks.readers.timers import Timers
+from checks.rules.gpus import blame, gauges
+from checks.rules.timers import Timers
 
 INFO = Metric("gpu_info", "Always 1; the labels identify the GPU and its driver.")
 TEMPERATURE = Metric("gpu_temperature_celsius", "The temperature of the GPU's core.")

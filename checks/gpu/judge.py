@@ -9,10 +9,10 @@ from checks.gpu import condition, reasons
 from checks.gpu.probe import Observation
 from checks.gpu.settings import Settings
 from checks.readers.nvml import Gpu, Gpus, Return
-from checks.readers.nvml.judging import ALL_IGNORED, NO_GPU, blame, blind_spots, not_offered, readable
-from checks.readers.nvml.offenders import Record, escalate, track_offenders
 from checks.readers.nvml.readings import INIT_STEP, Identity
-from checks.readers.timers import Timers
+from checks.rules.gpus import ALL_IGNORED, NO_GPU, blame, blind_spots, not_offered, readable
+from checks.rules.offenders import FaultHistory, escalate, track_offenders
+from checks.rules.timers import Timers
 
 PRESENT = Metric("gpus_present", "GPUs on the PCI bus.")
 EXPECTED = Metric("gpus_expected", "GPUs that should be on the PCI bus.")
@@ -20,7 +20,7 @@ EXPECTED = Metric("gpus_expected", "GPUs that should be on the PCI bus.")
 
 class Memory(Struct):
     known: dict[str, Identity] = {}  # by address; a GPU that is lost cannot say who it is
-    records: list[Record] = []
+    records: list[FaultHistory] = []
     hangs: Timers = field(default_factory=Timers)
     strains: Timers = field(default_factory=Timers)
 

@@ -6,7 +6,7 @@ from checks import Context, Outcome, Step
 from checks.gpu.settings import Settings
 from checks.readers.jobs import job_of
 from checks.readers.nvml import Gpus, observe_gpus
-from checks.readers.nvml.judging import readable
+from checks.rules.gpus import readable
 
 
 class Observation(Struct):

@@ -1,7 +1,7 @@
 """What can be wrong with a GPU or its driver."""
 
 from checks import Code
-from checks.readers.nvml.offenders import declare_offender
+from checks.rules.offenders import declare_offender
 
 CODE = Code("GPU_UNHEALTHY")
 MISSING = CODE.reason(

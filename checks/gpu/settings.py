@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from checks import Count, Seconds
-from checks.readers.nvml.judging import GpuSettings
+from checks.rules.gpus import GpuSettings
 
 
 class Settings(GpuSettings, frozen=True):

@@ -14,4 +14,15 @@ CHECK = Check(
     judge=judge,
     memory=Memory,
     autodetect=True,
+    probe_settings=(
+        "mounts",
+        "units",
+        "modules",
+        "driver_versions.keys",
+        "firmware_versions.keys",
+        "users",
+        "clock_sync",
+        "raid",
+        "blocked_processes",
+    ),
 )

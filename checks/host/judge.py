@@ -11,7 +11,7 @@ from checks.host.settings import Settings
 from checks.host.versions import judge_versions
 from checks.readers.host import Array, Blocked
 from checks.readers.mounts import normal
-from checks.readers.timers import Timers
+from checks.rules.timers import Timers
 
 _GIB = 1 << 30
 _MEMORY_SLACK = 0.02  # what a new kernel or firmware may reserve; the loss of one DIMM in 32 is more

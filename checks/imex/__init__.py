@@ -16,4 +16,5 @@ CHECK = Check(
     memory=Memory,
     autodetect=True,
     readers=(read_gpus,),
+    probe_settings=("mode", "ctl_path", "config_path"),
 )

@@ -24,8 +24,8 @@ from checks.imex.host import Host
 from checks.imex.output import READY, UNAVAILABLE, Domain, parse_domain, parse_state
 from checks.imex.probe import Observation, System, is_ready
 from checks.imex.settings import Settings
-from checks.readers.nvml.judging import NO_GPU
-from checks.readers.timers import Timers
+from checks.rules.gpus import NO_GPU
+from checks.rules.timers import Timers
 
 SERVICE = "nvidia-imex"
 _REFUSALS = {

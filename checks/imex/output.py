@@ -4,8 +4,9 @@ import functools
 import re
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
+
+from decoding import decode
 
 READY, UNAVAILABLE = "READY", "UNAVAILABLE"
 STATES = (
@@ -113,8 +114,8 @@ class _Report(Struct):
 
 def _from_json(text: str) -> Domain:
     try:
-        report: _Report = msgspec.json.decode(text.encode(errors="replace"), type=_Report)
-    except (msgspec.DecodeError, RecursionError):
+        report: _Report = decode(text.encode(errors="replace"), _Report)
+    except ValueError:
         return Domain()
     members = {
         index: Member(

@@ -10,7 +10,7 @@ from checks.imex.host import Host, Where, inspect_host
 from checks.imex.output import READY, parse_domain, parse_state
 from checks.imex.settings import DEFAULT_CONFIG, Settings
 from checks.readers.nvml import Gpus, observe_gpus, read_gpus
-from checks.readers.nvml.judging import readable
+from checks.rules.gpus import readable
 
 System = Literal["multi_node", "single_node", "no_gpu", "unknown"]
 

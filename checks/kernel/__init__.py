@@ -25,7 +25,7 @@ from checks import (
 )
 from checks.kernel.reasons import CODE, RECORDS_LOST
 from checks.kernel.rules import NFS_IS_BACK, classify
-from checks.readers.kernel_events import Entry, Events, Kind, Ledger, Tally, coverage, incidents
+from checks.rules.kernel_events import Entry, Events, Kind, Ledger, Tally, coverage, incidents
 
 _MAX_SUBJECT = 100
 
@@ -142,4 +142,7 @@ CHECK = Check(
     memory=Ledger,
     autodetect=True,
     part="device",
+    probe_settings=("patterns", "ignore"),
+    markers_for=lambda settings: [f"{CODE.name}[{pattern.reason}]" for pattern in settings.patterns],
+    reads_kernel_log=True,
 )

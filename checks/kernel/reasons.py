@@ -1,7 +1,7 @@
 """The faults that the kernel's messages show."""
 
 from checks import Code, Reason
-from checks.readers.kernel_events import declare_loss, declare_overflow
+from checks.rules.kernel_events import declare_loss, declare_overflow
 
 CODE = Code("KERNEL_FAULT")
 _BMC = "Read the BMC's event log for the part at fault"

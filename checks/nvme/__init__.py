@@ -15,4 +15,5 @@ CHECK = Check(
     memory=Memory,
     autodetect=True,
     part="device",
+    probe_settings=("devices",),
 )

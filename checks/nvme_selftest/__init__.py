@@ -183,4 +183,5 @@ CHECK = Check(
     part="device",
     active=Active(timeout_for(Settings()), needs_idle=False),
     timeout_for=timeout_for,
+    probe_settings=("devices", "test_length"),
 )

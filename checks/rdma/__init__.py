@@ -16,4 +16,5 @@ CHECK = Check(
     memory=Memory,
     autodetect=True,
     part="device",
+    probe_settings=("ports", "ignore"),
 )

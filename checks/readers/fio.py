@@ -1,12 +1,11 @@
 """Running fio and reading its JSON."""
 
 import errno
-import json
 
-import msgspec
 from msgspec import Struct
 
 from checks import Count
+from decoding import decode
 
 # Without --thread each job is a process in a session of its own, which would outlive our signals.
 COMMAND = ("fio", "--output-format=json", "--thread", "--group_reporting", "--direct=1")
@@ -36,9 +35,10 @@ def parse(stdout: str) -> Group | None:
     """None if there is no complete report. fio prints notes and errors around it."""
     start = ("\n" + stdout).find("\n{")
     try:
-        return msgspec.convert(json.JSONDecoder().raw_decode(stdout, max(start, 0))[0], _Output).jobs[0]
-    except (ValueError, RecursionError):
+        output: _Output = decode(stdout[max(start, 0) :], _Output, syntax="json+")
+    except ValueError:
         return None
+    return output.jobs[0]
 
 
 def complaint(stdout: str, stderr: str) -> str:

@@ -66,8 +66,20 @@ IO_ERROR = CODE.reason(
 )
 
 RATES = {
-    "write": Metric("storage_bench_write_bytes_per_second", "Write throughput in the last run."),
-    "read": Metric("storage_bench_read_bytes_per_second", "Read throughput in the last run."),
+    "write": Metric(
+        "storage_bench_write_bytes_per_second",
+        "Write throughput in the last run.",
+        better="higher",
+        title="writes",
+        unit=("MB/s", 1e6),
+    ),
+    "read": Metric(
+        "storage_bench_read_bytes_per_second",
+        "Read throughput in the last run.",
+        better="higher",
+        title="reads",
+        unit=("MB/s", 1e6),
+    ),
 }
 
 
@@ -160,4 +172,6 @@ CHECK = Check(
     active=Active(timeout_for(Settings())),
     timeout_for=timeout_for,
     complete=complete,
+    probe_settings=("data_dir", "tool", "threads", "file_mib"),
+    figures=tuple(RATES.values()),
 )

@@ -166,4 +166,5 @@ CHECK = Check(
     codes=(CODE,),
     probe=probe,
     judge=judge,
+    probe_settings=("path", "probe_subdir", "require_paths_on_mount", "probe_user"),
 )

@@ -20,11 +20,11 @@ from checks import (
     Skip,
     Summary,
 )
-from checks.readers.kernel_events import Entry, coverage, incidents
 from checks.readers.nvml import read_gpus
-from checks.readers.nvml.judging import NO_GPU, GpuSettings
-from checks.readers.nvml.offenders import escalate, track_offenders
 from checks.readers.pci import nvidia_gpus
+from checks.rules.gpus import NO_GPU, GpuSettings
+from checks.rules.kernel_events import Entry, coverage, incidents
+from checks.rules.offenders import escalate, track_offenders
 from checks.xid import reasons
 from checks.xid.digest import DriverDigest, DriverLog
 from checks.xid.memory import Memory, Reading
@@ -176,4 +176,6 @@ CHECK = Check(
     autodetect=True,
     part="gpu",
     readers=(read_gpus,),
+    probe_settings=(),
+    reads_kernel_log=True,
 )

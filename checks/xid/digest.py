@@ -10,8 +10,8 @@ from msgspec import Struct, structs
 
 from checks import KernelRecord, Status
 from checks.contract.subjects import pci_address
-from checks.readers.kernel_events import Events, Kind, Tally
 from checks.readers.nvml.readings import Identity
+from checks.rules.kernel_events import Events, Kind, Tally
 from checks.xid.reasons import (
     API_MISMATCH,
     FALLEN_OFF_BUS,

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from msgspec import Struct, field
 
-from checks.readers.kernel_events import Entry, Ledger
-from checks.readers.nvml.offenders import Record
 from checks.readers.nvml.readings import Identity
+from checks.rules.kernel_events import Entry, Ledger
+from checks.rules.offenders import FaultHistory
 
 # Drain P2P and Recover IMEX Domain need no reset. The driver lifts them itself, and may log nothing then.
 _SELF_LIFTING = (3, 5)
@@ -24,7 +24,7 @@ class Memory(Struct):
     ledger: Ledger = field(default_factory=Ledger)
     gpus: dict[str, Identity] = {}  # kept, since a GPU that is lost no longer says who it is
     recovering: dict[str, float] = {}  # by GPU, an uptime at which its recovery action was set
-    records: list[Record] = []
+    records: list[FaultHistory] = []
 
     def entries_of(self, address: str) -> list[Entry]:
         return [entry for entry in self.ledger.entries if entry.event.kind.subject == address]

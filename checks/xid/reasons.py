@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 from checks import Code, Reason, Status
 from checks.contract.findings import Repair
-from checks.readers.kernel_events import declare_loss, declare_overflow
-from checks.readers.nvml.offenders import declare_offender
+from checks.rules.kernel_events import declare_loss, declare_overflow
+from checks.rules.offenders import declare_offender
 
 _LOOK_UP = "Look the number up in NVIDIA's Xid catalog, and rate it with severity."
 XID = Code(
     "XID_ERROR",
+    # 79, Xid 79, or the driver's whole line. A bare number of five digits is an SXid.
+    written_as=r"(?:.*?\bXID(?: \([^)]*\):)?[ _-]*|(?!\d{5}\b))0*(\d{1,9})\b",
     unlisted=r"\d+",
     about_unlisted=(
         "An Xid that healthctl has no entry for. It warns unless NVML asks for a recovery.",
@@ -18,6 +20,7 @@ XID = Code(
 )
 SXID = Code(
     "SXID_ERROR",
+    written_as=r"(?:.*?\bSXID(?: \([^)]*\):)?[ _-]*|(?=\d{5}\b))0*(\d{1,9})\b",
     unlisted=r"\d+",
     about_unlisted=(
         "An error of an NVSwitch. It fails when its line says Fatal, and otherwise warns.",

@@ -87,4 +87,5 @@ CHECK = Check(
     probe=probe,
     judge=judge,
     memory=Memory,
+    probe_settings=(),  # min_rpm is the judge's, so a replay can answer for another value
 )

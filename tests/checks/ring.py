@@ -1,7 +1,7 @@
 """A kernel's ring buffer and the agent that follows it, for judging log checks on a bench."""
 
 from checks import Clear, KernelLog, KernelRecord
-from checks.readers.kernel_events import Tally
+from checks.rules.kernel_events import Tally
 
 
 class Ring:

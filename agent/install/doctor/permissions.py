@@ -12,8 +12,8 @@ from agent.install.doctor.notes import Look, Note, fault
 from agent.install.doctor.site import Site
 from agent.install.layout import ENVIRONMENT_FILE, HOOK_FOLDER, UNIT_FOLDER, UNITS
 from checks import Skip, Summary
-from checks.contract.trust import writable_by_others
 from checks.readers.mounts import mount_holding, read_table
+from checks.readers.permissions import writable_by_others
 
 WRITABLE = fault(
     "WRITABLE",

@@ -1,7 +1,6 @@
 """The running agent: that it answers, has the config on disk, and sees the mounts that a job sees."""
 
 import contextlib
-import json
 import os
 import socket
 import struct
@@ -18,6 +17,7 @@ from agent.install.doctor.site import Site
 from agent.state.store import Store
 from checks import Finding, Skip, Summary
 from checks.readers.mounts import Mount, mount_holding
+from decoding import decode
 
 NO_AGENT = fault(
     "NO_AGENT",
@@ -57,7 +57,7 @@ def ask(site: Site, look: Look) -> Agent | str:
             reply, sender, _, _ = connection.recvmsg(1 << 16, socket.CMSG_SPACE(_CREDENTIALS.size))
             while more := connection.recv(1 << 16):
                 reply += more
-        checks = json.loads(reply.partition(b"\r\n\r\n")[2])["checks"]
+        checks = decode(reply.partition(b"\r\n\r\n")[2])["checks"]
         return Agent(_CREDENTIALS.unpack(sender[0][2])[0] if sender else 0, checks)
     except OSError as error:
         return str(error.strerror or error)

@@ -10,7 +10,7 @@ from agent.install.doctor.permissions import WRITABLE, on_a_share
 from agent.install.doctor.site import Site
 from agent.install.layout import ENVIRONMENT_FILE, HOOK_FOLDER
 from checks import Skip, Summary
-from checks.contract.trust import writable_by_others
+from checks.readers.permissions import writable_by_others
 
 _SETTING = re.compile(r"^(\w+)(?:\[\d+\])? *= (.*)$", re.MULTILINE)
 _SECONDS = re.compile(r"[0-9]+(\.[0-9]*)?")

@@ -3,7 +3,6 @@
 A record's `sequence` is its line in the file, and its `uptime` is 0 where the file does not say.
 """
 
-import codecs
 import contextlib
 import importlib
 import io
@@ -15,6 +14,7 @@ from typing import IO, Any
 
 from checks import KernelRecord
 from checks.readers.saved_log import journal, lines
+from decoding import encoding_of
 
 __all__ = ["SavedLogError", "read"]
 
@@ -26,13 +26,7 @@ _UNSUPPORTED = {
     b"PK\x03\x04": "is a zip archive; unpack it first",
     b"LPKSHHRH": "is a binary journal; pipe in the output of journalctl --file",
 }
-# UTF-32 first, since its little-endian mark starts like that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_HOLE = re.compile(rb"\0{4,}")  # as a crash or a truncation leaves in a log
 _CONTROL = re.compile("[\x01-\x08\x0e-\x1a\x1c-\x1f]")
 
 
@@ -115,8 +109,8 @@ def _without_fields(numbered: Iterator[tuple[int, str]]) -> Iterator[tuple[int, 
 
 
 def _text_lines(stream: _Stream) -> Iterator[str]:
-    encoding = _encoding(stream.head)
-    sample = lines.NOISE.sub("", stream.head.decode(encoding, "replace"))
+    encoding = encoding_of(_HOLE.sub(b"", stream.head))
+    sample = lines.NOISE.sub("", stream.head.decode("latin-1"))  # as UTF-16, any bytes look like text
     if len(_CONTROL.findall(sample)) > max(4, len(sample) // 20):
         raise ValueError("is not a text file")
     # Where lines end in LF, a CR is part of a message and must not start a record.
@@ -124,13 +118,3 @@ def _text_lines(stream: _Stream) -> Iterator[str]:
     text = io.TextIOWrapper(io.BufferedReader(stream), encoding, "backslashreplace", newline)
     while line := text.readline(_MAX_LINE):
         yield lines.tidy(line)
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) // 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"

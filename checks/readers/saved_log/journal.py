@@ -1,13 +1,13 @@
 """Logs made of fields: journalctl's json, export and verbose forms, and dmesg --json."""
 
 import itertools
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from checks import KernelRecord
 from checks.readers.saved_log.lines import MAX_RECORD, tidy
+from decoding import decode
 
 JSON_START = re.compile(r'(?:data: )?(?:\[\s*)?\{\s*(?:"|$)|\[$')
 VERBOSE_START = re.compile(r"\[s=[0-9a-f]+;i=[^\[\]]*\]$")
@@ -47,8 +47,8 @@ def from_json(lines: Iterable[tuple[int, str]]) -> Iterator[KernelRecord]:
 
 def _entries(text: str, line: int) -> list[dict[str, Any]]:
     try:
-        document = json.loads(text, strict=False)
-    except (ValueError, RecursionError):
+        document = decode(text)
+    except ValueError:
         raise ValueError(f"has broken JSON on line {line}") from None
     entries = document.get("dmesg", [document]) if isinstance(document, dict) else document
     if not isinstance(entries, list) or not all(

@@ -101,7 +101,7 @@ def test_a_check_can_be_renamed_aliased_or_disabled(write):
         ("[agent]\nenforce =\xa0false", "no-break or zero-width space"),
         ("[agent\n", "not valid TOML"),
         ("[checks.vast]\npath = \u201c/vast\u201d", "typographic quotes"),
-        ("[agent]\n".encode("utf-16-le"), "NUL bytes"),
+        (b"[agent]\n\0\0", "NUL bytes"),
         (b"\n# caf\xe9\n", "line 2 has a byte that is not UTF-8"),
     ],
 )

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from agent import cli
 from agent.errors import UsageError
 from agent.snapshots import file
-from agent.snapshots.settings import PROBE_KEYS
-from checks.catalog import built_in, built_in_types
+from checks.catalog import built_in_types
 from checks.contract.findings import STALE
 from checks.contract.judging import plain
 from tests.node import REPOSITORY, Node, markers
@@ -250,9 +249,11 @@ SLOW = CODE.reason("SLOW", "A fan is slow.", action="Replace it.")
 
 class Settings(BaseSettings, frozen=True):
     min_rpm: int = 1000
+    sensor: int = 1
+    path: str = '/a'
 
 async def probe(context, settings) -> int:
-    return 900
+    return 900 * settings.sensor
 
 def judge(case):
     yield SLOW("fan1", f"{case.observation} rpm") if case.observation < case.settings.min_rpm else Summary("fine")
@@ -271,6 +272,11 @@ def test_a_third_partys_check_is_judged_again_where_it_is_installed(node, replay
     node.healthctl("snapshot", "--local", "-o", path)
     here = node.healthctl("check", "fans", "--set", "min_rpm=800", "--replay", path)
     assert "gate prolog: ADMIT (was DENY)\ngone FAIL fans: FAN[SLOW]: 900 rpm" in here.stdout
+    for steering in ("sensor=2", "path=/b"):
+        assert (
+            "gate prolog: UNKNOWN"
+            in node.healthctl("check", "fans", "--set", steering, "--replay", path).stdout
+        )
     (elsewhere,) = replay(path).snapshots
     assert (elsewhere["verdict"], markers(elsewhere["checks"][0])) == ("deny", ["FAN[SLOW]"])
     assert "is not installed here" in elsewhere["remarks"][0]
@@ -317,11 +323,6 @@ def test_damage_anywhere_is_refused_or_harmless(at, noise):
     data = HEALTHY.read_bytes()
     with contextlib.suppress(UsageError):
         assert file.parse(data[:at] + noise + data[at + len(noise) :]) == file.parse(data)
-
-
-@pytest.mark.parametrize("name", built_in_types())
-def test_the_settings_that_steer_a_probe_exist(name):
-    assert set(PROBE_KEYS.get(name, ())) <= set(built_in(name).settings.__struct_fields__)
 
 
 @pytest.mark.parametrize(

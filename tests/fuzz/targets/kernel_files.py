@@ -10,10 +10,9 @@ from unittest import mock
 from agent import hung_jobs, jobs
 from agent.init import disks, draft
 from checks import Paths
-from checks.contract import trust
 from checks.contract.judging import plain
 from checks.host.judge import parse_units
-from checks.readers import host, mounts, processes, rdma
+from checks.readers import host, mounts, permissions, processes, rdma
 from checks.readers.jobs import job_of
 from checks.readers.nvme import controllers, pages
 from checks.vast import peers
@@ -178,4 +177,4 @@ def access_lists(data):
     entries = [data[at : at + 8] for at in range(0, len(data) - 7, 8)]
     others = any(entry[:2] in (b"\2\0", b"\x08\0") and entry[2] & 2 and any(entry[4:]) for entry in entries)
     with mock.patch.object(os, "getxattr", return_value=b"\2\0\0\0" + b"".join(entries)):
-        assert trust._acl_lets_others_write("") == others
+        assert permissions._acl_lets_others_write("") == others

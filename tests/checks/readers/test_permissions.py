@@ -6,7 +6,7 @@ import struct
 import pytest
 from pyfakefs import helpers
 
-from checks.contract.trust import writable_by_others
+from checks.readers.permissions import writable_by_others
 
 CONFIG = "/etc/healthctl/config.toml"
 

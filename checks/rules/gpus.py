@@ -9,6 +9,7 @@ from checks import MISCONFIGURED, NO_RESULT, BaseSettings, Finding, Metric, Reas
 from checks.contract.subjects import pci_address
 from checks.readers.nvml.readings import INIT_STEP, Gpu, Gpus, Return
 
+GPU_CHECKS = ("xid", "gpu", "hbm", "nvlink", "imex")  # the passive checks that ask NVML
 NO_GPU = "the PCI bus shows no NVIDIA GPU"
 ALL_IGNORED = "every GPU is listed under ignore"
 _SLOW_START = (

@@ -11,7 +11,7 @@ from checks.readers.nvml.readings import Identity
 BOOTS = 3  # the first sighting, and a return after each of two reboots
 
 
-class Record(Struct):
+class FaultHistory(Struct):
     """It follows the UUID, since the GPUs of one board can share a serial."""
 
     gpu: Identity
@@ -35,7 +35,7 @@ def declare_offender(code: Code) -> Reason:
 
 def track_offenders(
     case: Case[Any, Any, Any],
-    records: list[Record],
+    records: list[FaultHistory],
     offender: Reason,
     gpus: Iterable[Identity],
     faults: Iterable[Finding],
@@ -81,7 +81,7 @@ def escalate(offenders: Sequence[Finding], findings: Iterable[Finding]) -> list[
     ]
 
 
-def _forget(case: Case[Any, Any, Any], record: Record) -> None:
+def _forget(case: Case[Any, Any, Any], record: FaultHistory) -> None:
     """Time wears away single faults, and only a clear lifts an offence."""
     if not record.offences:
         oldest = case.now - case.settings.repeat_window_seconds
@@ -92,7 +92,7 @@ def _forget(case: Case[Any, Any, Any], record: Record) -> None:
         record.boots = {}
 
 
-def _locate(record: Record, gpus: dict[str, Identity]) -> None:
+def _locate(record: FaultHistory, gpus: dict[str, Identity]) -> None:
     """A record moves with its GPU, and the GPU that replaces it starts clean."""
     here = gpus.get(record.gpu.address)
     same = next((gpu for gpu in gpus.values() if gpu.uuid and gpu.uuid == record.gpu.uuid), None)
@@ -102,9 +102,9 @@ def _locate(record: Record, gpus: dict[str, Identity]) -> None:
         record.fitted = False
 
 
-def _record_of(gpu: Identity, records: list[Record]) -> Record:
+def _record_of(gpu: Identity, records: list[FaultHistory]) -> FaultHistory:
     for record in records:
         if record.fitted and record.gpu.address == gpu.address:
             return record
-    records.append(Record(gpu))
+    records.append(FaultHistory(gpu))
     return records[-1]

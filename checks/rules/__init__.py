@@ -1,0 +1,1 @@
+"""Judging that several checks share. Like a judge, it does no I/O."""

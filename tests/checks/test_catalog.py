@@ -1,0 +1,48 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import checks
+from checks.catalog import built_in, built_in_types
+
+# The settings that only a judge reads, so that a replay can answer for another value.
+JUDGE_SETTINGS = {
+    "all_reduce": "min_busbw_gbps",
+    "command": "format exit_codes active scope action",
+    "dcgm": "require_tests",
+    "disk": "warn_free_percent min_free_percent min_free_gib min_free_inodes_percent",
+    "gpu": "ignore repeat_window_seconds expected_count expected_pcie_width max_temperature_celsius "
+    "hung_seconds lasting_seconds leftover_grace_seconds",
+    "hbm": "ignore repeat_window_seconds retired_pages_limit",
+    "host": "expected_cpus min_memory_gib kernel_version bios_version max_blocked_seconds",
+    "imex": "start_grace_seconds",
+    "kernel": "warn_for_seconds",
+    "nvlink": "ignore repeat_window_seconds expected_links",
+    "nvme": "expected_count warn_percentage_used max_percentage_used max_new_media_errors reset_grace_seconds",
+    "nvme_fio": "min_read_mb_per_second min_read_iops",
+    "nvme_selftest": "",
+    "rdma": "expected_count expected_rate_gbps flap_count flap_window_seconds quiet_seconds max_errors_per_hour",
+    "storage_bench": "min_write_mb_per_second min_read_mb_per_second mount",
+    "vast": "expected_fstypes expected_source_pattern min_established_peers min_free_gib",
+    "xid": "ignore repeat_window_seconds warn_for_seconds",
+}
+ONLY_BOUNDS_TIME = re.compile(r".*_timeout_seconds|max_wait_minutes|poll_seconds")
+
+
+@pytest.mark.parametrize("name", built_in_types())
+def test_every_setting_is_either_the_probes_or_the_judges(name):
+    check = built_in(name)
+    classed = [*(key.removesuffix(".keys") for key in check.probe_settings), *JUDGE_SETTINGS[name].split()]
+    settings = [key for key in check.settings.__struct_fields__ if not ONLY_BOUNDS_TIME.fullmatch(key)]
+    assert sorted(classed) == sorted(settings)
+
+
+def test_every_check_in_the_package_is_registered():
+    package = Path(checks.__file__).parent
+    files = [*package.glob("*.py"), *package.glob("*/__init__.py")]
+    exporting = [file for file in files if "\nCHECK = " in file.read_text()]
+    assert (
+        sorted(file.relative_to(package).parts[0].removesuffix(".py") for file in exporting)
+        == built_in_types()
+    )
