@@ -22,8 +22,8 @@ lint: $(VENV)/.lint
 lab: $(VENV)/.test  ## Real Slurm, NFS, systemd and Prometheus, as root in private namespaces
 	tests/lab/run $(BIN)/python -m 'not full'
 
-lab-full: $(VENV)/.test  ## The lab with its long tests, which CI leaves out
-	tests/lab/run $(BIN)/python
+lab-full: $(VENV)/.test  ## The lab with its long tests, which CI leaves out, and on each Slurm
+	HEALTHCTL_LAB_SLURM='24.11 22.05 26.05' tests/lab/run $(BIN)/python
 
 soak: $(VENV)/.test  ## The lab's fault tests at full size: 200 kills and 100,000 runs
 	HEALTHCTL_KILLS=200 HEALTHCTL_RUNS=100000 HEALTHCTL_LAB_PREPARE= \

@@ -11,17 +11,24 @@ from tests.lab.guest import Guest
 from tests.lab.guest_agent import GuestAgent
 from tests.lab.hung_mount import HungMount
 from tests.lab.nfs import Nfs
-from tests.lab.slurm import Cluster
+from tests.lab.slurm import VERSIONS, Cluster, installed
 from tests.node import eventually
+
+
+def pytest_generate_tests(metafunc):
+    if "slurm_version" in metafunc.fixturenames:
+        marked = metafunc.definition.get_closest_marker
+        once = marked("full") and not marked("every_slurm")
+        metafunc.parametrize("slurm_version", VERSIONS[:1] if once else VERSIONS)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker owns a guest, and the other the host's ports and mounts."""
+    """One worker runs the guest's tests, and the two share out the others, a file at a time."""
     for item in items:
-        # The package's tests are a quarter of the guest's time, so the host's worker boots one for them.
+        # The package's tests are a quarter of the guest's time, so they may boot a second one.
         in_guest = "guest" in item.fixturenames and item.path.name != "test_package.py"
-        item.add_marker(pytest.mark.xdist_group("guest" if in_guest else "host"))
+        item.add_marker(pytest.mark.xdist_group("guest" if in_guest else item.path.stem))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -77,12 +84,18 @@ def nfs(guest):
 
 
 @pytest.fixture
-def slurm():
+def slurm(slurm_version, lab_work):
     """A function that starts a `Cluster`."""
-    with contextlib.ExitStack() as clusters:
+    unpacked = lab_work / f"slurm-{slurm_version}"
+    if not unpacked.exists():
+        pytest.fail(
+            f"Slurm {slurm_version} is not unpacked: add slurm to HEALTHCTL_LAB_PREPARE.", pytrace=False
+        )
+    with installed(unpacked.resolve()), contextlib.ExitStack() as clusters:
 
         def start(nodes=1, conf="", hooks=None):
-            return clusters.enter_context(contextlib.closing(Cluster(nodes, conf, hooks))).start()
+            cluster = Cluster(slurm_version, nodes, conf, hooks)
+            return clusters.enter_context(contextlib.closing(cluster)).start()
 
         yield start
 

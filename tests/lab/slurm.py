@@ -20,6 +20,24 @@ CLONE_NEWUTS = 0x04000000
 PORTS = itertools.count(21000)  # Below the ephemeral range, and never reused.
 HOOKS = REPOSITORY / "config/slurm"
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL"}
+VERSIONS = os.environ.get("HEALTHCTL_LAB_SLURM", "").split()
+LIB = "usr/lib/x86_64-linux-gnu"
+
+
+@contextlib.contextmanager
+def installed(unpacked):
+    """Lay what slurm.prepare unpacked over /usr, where hooks and the agent look for Slurm's commands."""
+    with contextlib.ExitStack() as mounts:
+
+        def mount(folder, *how):
+            subprocess.run(["mount", *how, f"/{folder}"], check=True)
+            mounts.callback(subprocess.run, ["umount", "--lazy", f"/{folder}"], check=True)
+
+        for folder in ("usr/bin", "usr/sbin", LIB):
+            mount(folder, "-t", "overlay", "-o", f"lowerdir={unpacked / folder}:/{folder}", "slurm")
+        # This hides the plugins of any Slurm that the machine has itself.
+        mount(f"{LIB}/slurm-wlm", "--bind", unpacked / LIB / "slurm-wlm")
+        yield
 
 
 def write_script(path, body):
@@ -103,7 +121,10 @@ class SlurmNode(Node):
         )
 
     def reason(self):
-        """Why the node is drained or down, or the empty string."""
+        """The reason that Slurm shows, or the empty string.
+
+        Only `state()` tells whether the node is out: 24.11 keeps the reason of a node that has returned.
+        """
         reason = self.cluster.run("sinfo", "-hN", "-n", self.name, "-o", "%E").stdout.strip()
         return "" if reason == "none" else reason
 
@@ -116,11 +137,12 @@ class Cluster:
     """Nodes `node1` and up, in partition `main`.
 
     `conf` is added to slurm.conf. `hooks` maps its keys (Prolog, Epilog, HealthCheckProgram, RebootProgram)
-    to every node's program, as `SlurmNode.set_hook` takes it.
+    to every node's program, as `SlurmNode.set_hook` takes it. `version` is Slurm's, such as "24.11".
     """
 
-    def __init__(self, nodes=1, conf="", hooks=None):
+    def __init__(self, version, nodes=1, conf="", hooks=None):
         assert 1 <= nodes <= 6
+        self.version = version
         hooks = hooks or {}
         self._folder = tempfile.TemporaryDirectory(prefix="hc-slurm-")
         self.root = Path(self._folder.name)
@@ -155,6 +177,7 @@ class Cluster:
         if "SchedulerParameters" not in conf:
             lines.append("SchedulerParameters=batch_sched_delay=0")
         self.conf.write_text("\n".join([*lines, conf, ""]))
+        (self.root / "cgroup.conf").write_text("CgroupPlugin=disabled\n" if version != "22.05" else "")
 
     def start(self):
         self.run("mungekey", "--create", f"--keyfile={self.root}/munge.key")

@@ -20,6 +20,23 @@ def test_a_caller_of_the_hung_mount_survives_sigkill_until_release(hung_mount):
     assert caller.wait(30) == -9
 
 
+def test_slurms_daemons_and_a_hooks_commands_are_of_the_version_asked_for(slurm):
+    cluster = slurm(hooks={"Prolog": "scontrol --version >$NOTE"})
+    (node,) = cluster.nodes
+    node.set_env(NOTE=node.root / "note")
+    assert cluster.runs_a_job(node)
+    assert f" {cluster.version}." in (node.root / "note").read_text()
+    assert f" Version={cluster.version}." in cluster.scontrol("show", "node", node.name)
+
+
+def test_only_slurm_24_11_keeps_the_reason_of_a_node_that_has_returned(slurm):
+    (node,) = slurm().nodes
+    node.update("state=drain", "reason=fan")
+    node.update("state=undrain")
+    assert "DRAIN" not in node.state()
+    assert node.reason() == ("fan" if node.cluster.version == "24.11" else "")
+
+
 def test_each_slurm_node_has_its_own_name_hooks_and_environment(slurm):
     cluster = slurm(nodes=6, hooks={"Prolog": "exit $VERDICT"})
     good, bad = cluster.nodes[4:]
