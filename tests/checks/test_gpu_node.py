@@ -77,6 +77,25 @@ def test_a_named_check_asks_nvml_where_the_bus_is_hidden(node):
     assert results["gpu"]["status"] == "pass"
 
 
+def test_the_reading_has_the_limits_and_load_of_each_gpu(node):
+    gpus = install_gpus(node, count=2)
+    gpus.set(0, pcie_generation=3, pcie_width=8, power_limit_milliwatts=500_000, utilization_percent=97)
+    gpus.set(1, mig=1, performance_state=32)
+    only(node, "gpu")
+    node.healthctl("snapshot", "--output", node.root / "snapshot.json")
+    [check] = json.loads((node.root / "snapshot.json").read_text())["checks"]
+    first, second = (outcome["value"] for outcome in check["case"]["observation"]["gpus"].values())
+    limits = ("max_pcie_generation", "max_pcie_width", "power_limit_milliwatts")
+    assert [first[key] for key in (*limits, "utilization_percent", "performance_state")] == [
+        5,
+        16,
+        500_000,
+        97,
+        0,
+    ]
+    assert not second.keys() & {"utilization_percent", "performance_state"}
+
+
 def test_each_reading_reaches_its_reason(node):
     gpus = install_gpus(node, "b200")
     retiring = {

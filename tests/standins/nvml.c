@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 #define MAX_GPUS 80
-#define MAX_KEYS 64
+#define MAX_KEYS 96
 
 struct nvmlDevice_st {
     int count;
@@ -34,7 +34,7 @@ static FILE *open_beside(const char *name, const char *mode) {
 }
 
 static void load(void) {
-    static char text[1 << 17];
+    static char text[1 << 18];
     FILE *file = open_beside("gpus", "r");
     if (!file) _exit(1); /* the test is over */
     text[fread(text, 1, sizeof text - 1, file)] = 0;
@@ -145,8 +145,18 @@ MODE(nvmlDeviceGetEccMode, nvmlEnableState_t, "ecc")
 NUMBER(nvmlDeviceGetIndex, unsigned, "index")
 NUMBER(nvmlDeviceGetCurrPcieLinkWidth, unsigned, "pcie_width")
 NUMBER(nvmlDeviceGetCurrPcieLinkGeneration, unsigned, "pcie_generation")
+NUMBER(nvmlDeviceGetMaxPcieLinkWidth, unsigned, "max_pcie_width")
+NUMBER(nvmlDeviceGetMaxPcieLinkGeneration, unsigned, "max_pcie_generation")
+NUMBER(nvmlDeviceGetEnforcedPowerLimit, unsigned, "power_limit_milliwatts")
+NUMBER(nvmlDeviceGetPerformanceState, nvmlPstates_t, "performance_state")
 NUMBER(nvmlDeviceGetCurrentClocksThrottleReasons, unsigned long long, "clock_events")
 NUMBER(nvmlDeviceGetRetiredPagesPendingStatus, nvmlEnableState_t, "retirement_pending")
+
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t gpu, nvmlUtilization_t *out) {
+    NEED("utilization_percent");
+    *out = (nvmlUtilization_t){.gpu = number(gpu, "utilization_percent")};
+    return number(gpu, "mig") ? NVML_ERROR_NOT_SUPPORTED : 0;
+}
 
 nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t gpu, nvmlTemperatureSensors_t sensor, unsigned *out) {
     NEED("temperature");

@@ -32,7 +32,11 @@ _ANY = {
     "max_memory_temperature": 95,
     "slowdown_temperature": 89,
     "pcie_width": 16,
+    "max_pcie_width": 16,
     "pcie_replays": 0,
+    "power_limit_milliwatts": 700_000,
+    "utilization_percent": 0,
+    "performance_state": 0,
 }
 _AMPERE = _ANY | {
     "mig": 0,
@@ -138,6 +142,7 @@ class Gpus:
         if number != DRIVER:
             add_pci_device(self._node.sysfs, self.addresses[number])
             self._state[number] = MODELS[self._model] | {
+                "max_pcie_generation": MODELS[self._model]["pcie_generation"],
                 "address": self.addresses[number],
                 "name": f"NVIDIA {self._model.upper()}",
                 "uuid": self.uuid(number),

@@ -22,6 +22,7 @@ _REMAPPED_ROWS = (142, 143, 144, 145)
 _MAX_LINKS = 36
 _LINK_USABLE = (1, 2)  # active, or asleep to save power
 _SLOWDOWN, _MEMORY_MAX, _GPU_MAX = 1, 2, 3
+_UNKNOWN_STATE = 32
 _CORRECTED, _UNCORRECTED = 0, 1
 _VOLATILE, _LIFETIME = 0, 1
 
@@ -105,6 +106,13 @@ def _read_state(device: Device, gpu: Gpu) -> None:
     gpu.memory_temperature, gpu.pcie_replays = device.fields("gauges", [_MEMORY_TEMPERATURE, _PCIE_REPLAYS])
     gpu.pcie_width = device.ask("PCIe width", "CurrPcieLinkWidth")
     gpu.pcie_generation = device.ask("PCIe generation", "CurrPcieLinkGeneration")
+    gpu.max_pcie_width = device.ask("PCIe limits", "MaxPcieLinkWidth")
+    gpu.max_pcie_generation = device.ask("PCIe limits", "MaxPcieLinkGeneration")
+    gpu.power_limit_milliwatts = device.ask("power limit", "EnforcedPowerLimit")
+    if (rates := device.ask("utilization", "UtilizationRates")) is not None:
+        gpu.utilization_percent = rates.gpu
+    if (state := device.ask("performance state", "PerformanceState")) != _UNKNOWN_STATE:
+        gpu.performance_state = state
     if (c2c := device.ask("C2C mode", "C2cModeInfoV1")) is not None:
         gpu.c2c = bool(c2c.isC2cEnabled)
     for version in ("v3", "v2"):

@@ -120,6 +120,16 @@ class Gpu(Struct, omit_defaults=True):
     hbm: Hbm = field(default_factory=Hbm)
     links: dict[int, bool] | None = None  # whether each NVLink can carry traffic
     fabric: Fabric | None = None
+    max_pcie_width: int | None = None  # the most that this GPU can reach in this system
+    max_pcie_generation: int | None = None
+    power_limit_milliwatts: int | None = None  # the enforced one: the lowest of all that are set
+    utilization_percent: int | None = None  # not offered in MIG mode
+    performance_state: int | None = None  # 0 is the fastest, 15 the slowest
+
+    @property
+    def busy(self) -> bool:
+        """Whether it is known to be running kernels. An idle GPU may lower its PCIe speed."""
+        return bool(self.utilization_percent)
 
     @property
     def opened(self) -> bool:
