@@ -140,13 +140,7 @@ def burnin(node, out):
 
 
 def public_names(node, out):
-    """One list for each way of finding them, since each has a test."""
-    lists = {
-        "command_line": names.of_the_command_line(node),
-        "running_agent": names.of_a_running_agent(node),
-        "package": names.of_the_package(),
-    }
-    for stem, found in lists.items():
+    for stem, found in [*names.of_the_command(node), ("package", names.of_the_package())]:
         (out / f"{stem}.txt").write_text("".join(f"{name}\n" for name in sorted(found)))
 
 

@@ -14,6 +14,7 @@ import checks
 import checks.testing
 from checks.catalog import ALIASES, built_in, built_in_types
 from tests.node import REPOSITORY
+from tests.released import forked
 from tests.released.nodes import Slurm
 from tests.standins.benchmarks import Tool
 from tests.standins.cuda import install_cuda
@@ -63,15 +64,23 @@ class LoadedNode:
         )
 
 
-def of_the_command_line(node):
-    listing = node.healthctl("--help").stdout
+def of_the_command(node):
+    """Two lists, each with its file's stem. The first needs no command to work, so it comes first."""
+    loaded = LoadedNode(node)
+    with forked.commands(node) as healthctl:
+        yield "command_line", _from_help(healthctl)
+        yield "running_agent", _from_use(node, loaded, healthctl)
+
+
+def _from_help(healthctl):
+    listing = healthctl("--help").stdout
     found = {f"flag {flag}" for flag in _flags(listing)}
     for command in re.findall(r"^    ([a-z-]+)(?:  |$)", listing, re.MULTILINE):
-        text = node.healthctl(command, "--help").stdout
+        text = healthctl(command, "--help").stdout
         choices = ",".join(re.findall(r"\{([a-z,-]+)\}", text)).split(",")
         found |= {f"command {command} {choice}".strip() for choice in ["", *choices]}
         found |= {f"flag {command} {flag}" for flag in _flags(text)}
-    reasons = json.loads(node.healthctl("explain", "--json").stdout)
+    reasons = json.loads(healthctl("explain", "--json").stdout)
     return found | _fields("explain", reasons) | {f"reason {r['code']}[{r['name']}]" for r in reasons}
 
 
@@ -81,12 +90,12 @@ def _flags(help_text):
     return re.findall(r"(?:^|, )(--?[a-z][a-z-]*)", ", ".join(entries))
 
 
-def of_a_running_agent(node):
+def _from_use(node, loaded, healthctl):
     """Exit codes, JSON, routes, metrics, config keys and leases, from one node's burn-in and first fault."""
-    loaded, found = LoadedNode(node), set()
+    found = set()
 
     def ask(label, *arguments, exit_code=True):
-        done = node.healthctl(*arguments)
+        done = healthctl(*arguments)
         found.update([f"exit {label}: {done.returncode}"] if exit_code else [])
         if "--json" in arguments and done.stdout:
             source = " ".join(word for word in arguments if word in (arguments[0], "--list", "--replay"))
@@ -137,7 +146,7 @@ def of_a_running_agent(node):
     ask("doctor", "doctor", "--json", exit_code=False)
     ask("setup", "setup", "--root", node.root / "image", "--json")
     ask("config validate", "config", "validate", "--json")
-    found |= _config_keys(json.loads(node.healthctl("config", "show", "--json").stdout))
+    found |= _config_keys(json.loads(healthctl("config", "show", "--json").stdout))
     leases = (node.socket.parent / "leases").iterdir()
     # The name of a share's lease holds its path, and load.wanted is there only if a load was in the way.
     found |= {f"lease {file.name}" for file in leases if not file.name.startswith(("mount_", "load."))}

@@ -12,12 +12,9 @@ def assert_kept(stem, found):
         assert not gone, "\n".join([f"released in {file.parents[1].name}, and gone now:", *gone])
 
 
-def test_commands_flags_and_reasons(node):
-    assert_kept("command_line", names.of_the_command_line(node))
-
-
-def test_exit_codes_json_routes_metrics_config_keys_and_leases(node):
-    assert_kept("running_agent", names.of_a_running_agent(node))
+def test_commands_flags_reasons_exit_codes_json_routes_metrics_config_keys_and_leases(node):
+    for stem, found in names.of_the_command(node):
+        assert_kept(stem, found)
 
 
 def test_the_plugin_api_and_what_the_checks_declare():
