@@ -38,8 +38,9 @@ def stored_fields(node):
     return {field for field in found if not SLURMS_FACTS.match(field)}
 
 
-def objections(listed):
-    return {(o["check"], o["finding"]["reason"], o["finding"]["subject"], o["waived"]) for o in listed}
+def assert_among(expected, objections):
+    found = {(o["check"], o["finding"]["reason"], o["finding"]["subject"], o["waived"]) for o in objections}
+    assert not expected - found, f"forgotten: {sorted(expected - found)}"
 
 
 def report(node):
@@ -100,7 +101,7 @@ def test_a_faulty_node_remembers_all_that_it_knew(node, fixture):
     }
 
     node.serve()
-    assert expected - objections(report(node)["objections"]["prolog"]) == set()
+    assert_among(expected, report(node)["objections"]["prolog"])
     eventually(lambda: node.report()["nvme_selftest"]["checked_at"])
     results = node.report()
     assert results["nvme_selftest"]["status"] == "pass"
@@ -113,7 +114,7 @@ def test_a_faulty_node_remembers_all_that_it_knew(node, fixture):
 
     # A checkpoint ends with its check's verdict.
     assert {field for field in before - stored_fields(node) if not field.startswith("checkpoint/")} == set()
-    assert expected - objections(local_gate(node)) == set()
+    assert_among(expected, local_gate(node))
     assert not list(node.state_dir.glob("*damaged*"))
 
 
