@@ -1,2 +1,6 @@
 class UsageError(Exception):
     """Something that the operator can put right. Its text is shown as it is, and the exit code is 3."""
+
+
+class SlurmError(UsageError):
+    """One of Slurm's commands failed or gave no answer."""

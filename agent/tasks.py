@@ -1,10 +1,13 @@
-"""The agent's background tasks, which must neither vanish nor fail unseen."""
+"""Work in the background: tasks that neither vanish nor fail unseen, and threads for blocking calls."""
 
 import asyncio
+import concurrent.futures
 import logging
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
@@ -28,3 +31,24 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("internal error", exc_info=error)
+
+
+async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Like `asyncio.to_thread`, but the process does not wait for the thread at exit.
+
+    Only for the agent's own files: whatever touches the node's hardware or shares runs in a child.
+    """
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(function(*args, **kwargs))
+        except BaseException as error:
+            future.set_exception(error)
+
+    try:
+        threading.Thread(target=work, daemon=True).start()
+    except RuntimeError:  # out of processes: better a pause than a fault that is never saved
+        work()
+    return await asyncio.wrap_future(future)

@@ -69,7 +69,7 @@ def _add_sockets(crowd, count):
 def _add_history(node, rows, days):
     start = time.time() - days * 86400
     events = [
-        database.Event(start + n * days * 86400 / rows, "status", "vast", "pass", "x" * 120)
+        database.HistoryEntry(start + n * days * 86400 / rows, "status", "vast", "pass", "x" * 120)
         for n in range(rows)
     ]
     with contextlib.closing(database.connect(str(node.state_dir), create=True)) as connection:

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 import dashboards
-from agent import glossary
+from agent.tools import explain
 from tests.node import REPOSITORY
 
 RULES = [
@@ -60,6 +60,6 @@ def test_fleet_panels_read_recording_rules_alone():
 def test_each_alert_has_a_firing_and_a_quiet_case_and_links_to_a_remedy(alert):
     cases = [case.get("exp_alerts", []) for case in CASES if case["alertname"] == alert]
     assert {bool(fired) for fired in cases} == {True, False}
-    anchors = {f"{r.code}-{r.name}".lower() for s in glossary.sections(with_plugins=False) for r in s.reasons}
+    anchors = {f"{r.code}-{r.name}".lower() for s in explain.sections(with_plugins=False) for r in s.reasons}
     for fired in (each for case in cases for each in case):
         assert fired["exp_annotations"]["runbook_url"].removeprefix("docs/reasons.md#") in anchors

@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Raw, structs
 
 from agent.children.launcher import Launcher
-from agent.children.protocol import Job, Message, Reply
+from agent.children.protocol import Message, Reply, Work
 from agent.children.server import signal_group
 from checks import Diagnosis, Outcome
 from checks.contract.children import End
@@ -49,15 +49,15 @@ class _Transcript(msgspec.Struct):
 class RunningChild(Generic[T]):
     """Implements `checks.Child`."""
 
-    def __init__(self, function: Callable[..., T] | None, job: Job, keep_bytes: int = 1 << 16) -> None:
+    def __init__(self, function: Callable[..., T] | None, work: Work, keep_bytes: int = 1 << 16) -> None:
         self.pid: int | None = None
         self.on_step: Callable[[], None] = lambda: None
         self.on_value: Callable[[T], None] | None = None
-        self._function, self._job, self._keep = function, job, keep_bytes
+        self._function, self._work, self._keep = function, work, keep_bytes
         self._transcripts = [_Transcript(time.monotonic())]
         self._ended = asyncio.Event()
         self._ended_at: float | None = None
-        self._verdict: tuple[End, str] | None = None  # ours, which overrides the exit code
+        self._forced_end: tuple[End, str] | None = None  # set when we end the child; overrides its exit code
         self._exit_code: int | None = None
         self._diagnosis: Diagnosis | None = None
         self._gives_stack = False
@@ -68,15 +68,15 @@ class RunningChild(Generic[T]):
     async def start(self, launcher: Launcher, seconds: float, leases: list[int]) -> None:
         theirs: list[int] = []
         try:
-            theirs.append(os.memfd_create("job"))
-            os.write(theirs[0], encode(self._job))
+            theirs.append(os.memfd_create("work"))
+            os.write(theirs[0], encode(self._work))
             for take in (self._take_stdout, self._take_stderr, self._take_messages):
                 ours, write_end = os.pipe()
                 theirs.append(write_end)
                 os.set_blocking(ours, False)
                 self._pipes[ours] = take
                 asyncio.get_running_loop().add_reader(ours, self._read, ours)
-            await launcher.spawn(self._job.function, seconds, theirs + leases, self._on_reply)
+            await launcher.spawn(self._work.function, seconds, theirs + leases, self._on_reply)
         except OSError as error:
             self._abandon("unstarted", str(error.strerror))
         finally:
@@ -122,7 +122,7 @@ class RunningChild(Generic[T]):
         if self.running and self._diagnosis is None:
             await self.diagnose()
         if self.running and self.pid:
-            self._verdict = self._verdict or ("timeout", "")
+            self._forced_end = self._forced_end or ("timeout", "")
         for number in (signal.SIGTERM, signal.SIGKILL):
             if self.running and self.pid:
                 signal_group(self.pid, number)
@@ -170,8 +170,8 @@ class RunningChild(Generic[T]):
             return "raised", last.raised
         if settled:
             return "done", ""
-        if self._verdict or self._exit_code is None:
-            return self._verdict or ("timeout", "")
+        if self._forced_end or self._exit_code is None:
+            return self._forced_end or ("timeout", "")
         if self._exit_code < 0:
             return "crashed", f"killed by signal {-self._exit_code} ({signal.strsignal(-self._exit_code)})"
         if self._function and not last:
@@ -203,7 +203,7 @@ class RunningChild(Generic[T]):
             self._finish()
 
     def _abandon(self, end: End, error: str) -> None:
-        self._verdict = self._verdict or (end, error)
+        self._forced_end = self._forced_end or (end, error)
         if self.pid and self._exit_code is None:
             signal_group(self.pid, signal.SIGKILL)
         self._finish()
@@ -258,7 +258,7 @@ class RunningChild(Generic[T]):
     def _take(self, message: Message) -> None:
         self._gives_stack = True
         at = message.at or time.monotonic()
-        if message.argument and self.begun < len(self._job.arguments):
+        if message.argument and self.begun < len(self._work.arguments):
             self._transcripts.append(_Transcript(at))
         transcript = self._transcripts[-1]
         if message.step is not None:

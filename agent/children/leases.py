@@ -29,7 +29,7 @@ _DYING_SECONDS = 1.0
 
 
 class Note(Struct):
-    """What the holder says of itself, for whoever finds the lease taken."""
+    """Who holds a lease. It is written into the lease's file, for a process that finds the lease taken."""
 
     check: str = ""
     job: str | None = None

@@ -8,7 +8,7 @@ CHANNEL = 3
 MAX_DESCRIPTORS = 250  # one message can pass 253
 
 
-class Job(Struct):
+class Work(Struct):
     """A function to call once for each argument, or a program to run."""
 
     function: str = ""
@@ -20,7 +20,7 @@ class Job(Struct):
 
 
 class Request(Struct):
-    """To the server, with descriptors: the job, standard output and error, the channel, then leases."""
+    """To the server, with descriptors: the work, standard output and error, the channel, then leases."""
 
     id: int
     function: str

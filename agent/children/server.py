@@ -12,7 +12,7 @@ import sys
 
 import msgspec
 
-from agent.children import inside
+from agent.children import child_main
 from agent.children.protocol import CHANNEL, MAX_DESCRIPTORS, Reply, Request
 
 _decode = msgspec.json.Decoder(Request).decode
@@ -63,7 +63,7 @@ def _start(control: socket.socket, children: dict[int, int]) -> bool:
         _preload(request.function)
         pid = os.fork()
         if pid == 0:
-            inside.live(descriptors, request.seconds)
+            child_main.main(descriptors, request.seconds)
         children[pid] = request.id
         reply = Reply(request.id, pid=pid)
     except OSError as error:
@@ -79,7 +79,7 @@ def _preload(function: str) -> None:
     """Import our own code once, here. Anyone else's is imported in the child, where it may crash."""
     if function.startswith(("checks.", "agent.")):
         with contextlib.suppress(Exception):  # the child meets the same error, and reports it
-            inside.resolve(function)
+            child_main.resolve(function)
             for name in getattr(sys.modules[function.partition(":")[0]], "PRELOAD", ()):
                 importlib.import_module(name)
         gc.freeze()  # a collection in a child would copy every page

@@ -3,8 +3,7 @@
 import os
 from typing import Any
 
-from agent import shipped
-from agent.config import files
+from agent.config import files, shipped
 from agent.config.files import ConfigError
 from agent.config.specs import type_of
 from agent.config.tables import Tables, suggestion

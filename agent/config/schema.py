@@ -8,6 +8,8 @@ from msgspec import Meta, Struct
 from agent.config.files import split_address, user_runtime_folder
 from checks import AbsolutePath, BaseSettings, Check, Paths, Seconds, Status
 
+PROLOG, VALIDATE = "prolog", "validate"  # the gates that every config has
+
 Duration = Annotated[float, Meta(ge=0, le=366 * 86400)]
 
 
@@ -109,6 +111,9 @@ class Spec(Struct, frozen=True):
     interval_seconds: float | None  # None for an active check that does not repeat
     timeout_seconds: float
     plugin: str = ""  # the entry point of a third-party check, whose code only children import
+    unloadable: bool = (
+        False  # a plugin that could not be imported, so that it is not even known if it is active
+    )
 
     @property
     def key(self) -> str:

@@ -1,7 +1,7 @@
 """From a check's table to a check that is ready to run."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import structs
 
@@ -15,6 +15,21 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _SHARED_KEYS = CheckTable.__struct_fields__
 
 
+class Described(NamedTuple):
+    check: Check[Any, Any, Any]
+    problem: tuple[str, str] | None = None  # a key of its settings, and what is wrong with it
+    unloadable: bool = False
+
+
+class Plugins(Protocol):
+    """Third-party checks. Learning about one takes a child process, which is a higher layer's job."""
+
+    def installed(self) -> dict[str, str]:
+        """The entry point of each type of check."""
+
+    def describe(self, entry_point: str, settings: dict[str, Any]) -> Described: ...
+
+
 def type_of(name: str, table: object) -> str:
     written = str(table.get("type", name)) if isinstance(table, dict) else name
     return ALIASES.get(written, written)
@@ -23,6 +38,7 @@ def type_of(name: str, table: object) -> str:
 def build_spec(
     tables: Tables,
     agent: AgentTable,
+    plugins: Plugins,
     name: str,
     table: object,
     *,
@@ -35,7 +51,7 @@ def build_spec(
     values = tables.table(key, table)
     shared = tables.convert(key, {k: v for k, v in values.items() if k in _SHARED_KEYS}, CheckTable)
     own = {k: v for k, v in values.items() if k not in _SHARED_KEYS}
-    check_type, plugin = type_of(name, values), ""
+    check_type, plugin, unloadable = type_of(name, values), "", False
     settings: Any = own
     if check_type in built_in_types():
         check = built_in(check_type)
@@ -45,17 +61,15 @@ def build_spec(
         if check.active_for:
             check = structs.replace(check, active=check.active_for(settings))
     else:
-        from agent import plugins  # slow to import, and most nodes have none
-
         installed = plugins.installed()
         if check_type not in installed:
             hint = suggestion(check_type, [*built_in_types(), *installed])
             tables.refuse(f"{key}.type" if shared.type else key, f"no check of type {check_type}; {hint}")
         plugin = installed[check_type]
-        check, problem = plugins.stand_in(plugin, own)
+        check, problem, unloadable = plugins.describe(plugin, own)
         if problem:
             tables.refuse(f"{key}.{problem[0]}".rstrip("."), problem[1])
-        if plugins.unloadable(check) and _reads_as_active(shared, agent):
+        if unloadable and _reads_as_active(shared, agent):
             check = structs.replace(check, active=Active(agent.budget_seconds))
     _check_severity(tables, key, shared, check)
     if shared.required and not check.active:
@@ -72,6 +86,7 @@ def build_spec(
         shared.interval_seconds or (None if check.active else agent.interval_seconds),
         _timeout(tables, key, agent, shared, check, settings),
         plugin,
+        unloadable,
     )
 
 

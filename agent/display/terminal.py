@@ -71,13 +71,13 @@ class LiveProgress:
             {"check": name, "subject": "", "label": "", "fraction": None}
             for name in message.get("checks", ())
         ]
-        for told in [*waiting, *message.get("progress", ())]:
-            key = told["check"], told["subject"]
+        for row in [*waiting, *message.get("progress", ())]:
+            key = row["check"], row["subject"]
             if key not in self._rows:
                 self._rows[key] = self._progress.add_task("", total=None)
-            text = printable(" ".join(filter(None, [*key, told["label"]])))
-            total = None if told["fraction"] is None else 1
-            self._progress.update(self._rows[key], description=text, total=total, completed=told["fraction"])
+            text = printable(" ".join(filter(None, [*key, row["label"]])))
+            total = None if row["fraction"] is None else 1
+            self._progress.update(self._rows[key], description=text, total=total, completed=row["fraction"])
 
     def stop(self) -> None:
         self._progress.stop()

@@ -42,7 +42,7 @@ class NewerFormatError(sqlite3.OperationalError):
     pass
 
 
-class Event(Struct, frozen=True):
+class HistoryEntry(Struct, frozen=True):
     """A line of history. `name` is the check, the gate or the action, by `kind`."""
 
     at: float
@@ -62,7 +62,7 @@ class Query(Struct, frozen=True):
     job: str | None = None
     limit: int = 200
 
-    def matches(self, event: Event) -> bool:
+    def matches(self, event: HistoryEntry) -> bool:
         return event.at >= self.since and self.check in (None, event.check) and self.job in (None, event.job)
 
 
@@ -124,7 +124,9 @@ def verify(connection: sqlite3.Connection, *, history: bool) -> None:
         raise sqlite3.DatabaseError(answer)
 
 
-def write(connection: sqlite3.Connection, facts: Mapping[str, bytes | None], events: Iterable[Event]) -> None:
+def write(
+    connection: sqlite3.Connection, facts: Mapping[str, bytes | None], events: Iterable[HistoryEntry]
+) -> None:
     with connection:
         for key, value in facts.items():
             if value is None:
@@ -147,13 +149,13 @@ def write(connection: sqlite3.Connection, facts: Mapping[str, bytes | None], eve
         )
 
 
-def read_history(connection: sqlite3.Connection, query: Query) -> list[Event]:
+def read_history(connection: sqlite3.Connection, query: Query) -> list[HistoryEntry]:
     rows = connection.execute(
         f'SELECT {_COLUMNS} FROM history WHERE at >= :since AND (:check IS NULL OR "check" = :check) '
         "AND (:job IS NULL OR job = :job) ORDER BY id DESC LIMIT :limit",
         structs.asdict(query),
     )
-    return [Event(*row) for row in reversed(rows.fetchall())]
+    return [HistoryEntry(*row) for row in reversed(rows.fetchall())]
 
 
 def set_aside(folder: str) -> None:

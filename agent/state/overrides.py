@@ -1,14 +1,15 @@
 """What operators and the Slurm link have laid over the checks' results."""
 
-from msgspec import Struct
+import contextlib
+
+import msgspec
+from msgspec import Struct, structs
 
 from agent.clock import Moment, iso
 from agent.reasons import DRILL, PAUSED, REPEAT_OFFENDER
+from agent.state import keys
 from agent.state.store import Store
 from checks import Finding
-
-_KEY = "overrides"
-NODE_RECORD = "slurm/record"  # the drains and reboots that `repeat_offender` rests on
 
 
 class Term(Struct, frozen=True):
@@ -28,11 +29,18 @@ class Overrides(Struct):
     guarded: dict[str, Moment] = {}  # markers for which the fleet guard has tripped, and until when
 
     @classmethod
-    def load(cls, store: Store) -> "Overrides":
-        return store.get(_KEY, cls) or cls()
+    def read(cls, store: Store) -> "Overrides":
+        """If one field cannot be decoded, the others still apply, and the store reports the fact."""
+        if whole := store.get(keys.OVERRIDES, cls):
+            return whole
+        salvaged, stored = cls(), store.get(keys.OVERRIDES)
+        for field in structs.fields(cls) if isinstance(stored, dict) else ():
+            with contextlib.suppress(KeyError, msgspec.ValidationError):
+                setattr(salvaged, field.name, msgspec.convert(stored[field.encode_name], field.type))
+        return salvaged
 
     def save(self, store: Store) -> None:
-        store.put(_KEY, self)
+        store.put(keys.OVERRIDES, self)
 
     def silenced(self, name: str, now: Moment) -> bool:
         return name in self.silences and not now.has_passed(self.silences[name].until)
@@ -40,12 +48,12 @@ class Overrides(Struct):
     def guarded_markers(self, now: Moment) -> frozenset[str]:
         return frozenset(marker for marker, until in self.guarded.items() if not now.has_passed(until))
 
-    def holds(self, now: Moment) -> list[Finding]:
+    def holds(self, now: Moment, *, with_pause: bool = True) -> list[Finding]:
         """What closes every gate, whatever the checks say."""
         holds = []
         if self.repeat_offender:
             holds.append(REPEAT_OFFENDER("", self.repeat_offender))
-        if self.pause:
+        if self.pause and with_pause:
             holds.append(PAUSED("", f"paused {self.pause}"))
         if self.drill and not now.has_passed(self.drill.until):
             holds.append(DRILL("", f"not a real fault: a drill {self.drill}"))

@@ -1,4 +1,4 @@
-"""The state: read once, served from memory, and written behind the event loop's back."""
+"""The state: read once, served from memory, and written in a thread."""
 
 import asyncio
 import collections
@@ -9,23 +9,21 @@ import sqlite3
 import time
 from typing import Any, TypeVar, overload
 
-import msgspec
-
 from agent.errors import UsageError
 from agent.reasons import STATE_DAMAGED, STATE_UNSAVED
-from agent.state import database, spare
-from agent.state.database import Event, Query
-from agent.text import printable
-from agent.threads import in_thread
+from agent.state import backup, database, keys
+from agent.state.database import HistoryEntry, Query
+from agent.tasks import in_thread
 from checks import Finding
 from checks.contract.judging import encode
+from decoding import decode
 
 T = TypeVar("T")
 
 _RETRY_SECONDS = 5.0
 _PATIENCE_SECONDS = 5.0
 _SETTLE_SECONDS = 0.05
-_UNSAVED_EVENTS = 2000
+_UNSAVED_ENTRIES = 2000
 
 
 class Store:
@@ -37,7 +35,7 @@ class Store:
         self._facts: dict[str, bytes] = {}
         self._dirty: set[str] = set()
         self._writing: set[str] = set()
-        self._events: collections.deque[Event] = collections.deque(maxlen=_UNSAVED_EVENTS)
+        self._entries: collections.deque[HistoryEntry] = collections.deque(maxlen=_UNSAVED_ENTRIES)
         self._connection: sqlite3.Connection | None = None
         self._unsaved = ""
         self._aside: list[str] = []
@@ -47,16 +45,48 @@ class Store:
             self._lock(folder)
         if folder:
             self._open(folder)
+        copies = (key for key in self._facts if key.startswith(keys.UNDECODABLE))
+        self._undecodable = {key.removeprefix(keys.UNDECODABLE) for key in copies}
 
     @overload
     def get(self, key: str, kind: type[T]) -> T | None: ...
     @overload
     def get(self, key: str) -> Any: ...
     def get(self, key: str, kind: Any = Any) -> Any:
-        try:
-            return msgspec.json.decode(self._facts[key], type=kind)
-        except (KeyError, msgspec.DecodeError, UnicodeDecodeError):
+        """None if the fact is absent. If it cannot be decoded, also None, and `undecodable` then lists it."""
+        if (stored := self._facts.get(key)) is None:
             return None
+        try:
+            value = decode(stored, kind)
+        except ValueError:
+            self._keep_copy(key, stored)
+            return None
+        if kind is not Any and self._facts.get(keys.UNDECODABLE + key) == stored:
+            self._discard_copy(key)  # another version could not read it, and we can
+        return value
+
+    def undecodable(self) -> list[str]:
+        """The keys of facts that could not be decoded. A copy of each is kept until it is dropped."""
+        return sorted(self._undecodable)
+
+    def _discard_copy(self, key: str) -> None:
+        if key in self._undecodable:
+            self._undecodable.remove(key)
+            del self._facts[keys.UNDECODABLE + key]
+            self._dirty.add(keys.UNDECODABLE + key)
+
+    def drop_undecodable(self, key: str) -> None:
+        """Discard the copy, and the fact too unless it has been written anew."""
+        if key in self._undecodable and self._facts.get(key) == self._facts[keys.UNDECODABLE + key]:
+            self.put(key, None)
+        self._discard_copy(key)
+
+    def _keep_copy(self, key: str, stored: bytes) -> None:
+        """It is saved with the next write, so never later than a new value that replaces the fact."""
+        if key not in self._undecodable:
+            self._undecodable.add(key)
+            self._facts[keys.UNDECODABLE + key] = stored
+            self._dirty.add(keys.UNDECODABLE + key)
 
     def put(self, key: str, value: object) -> None:
         """None removes the key."""
@@ -70,8 +100,8 @@ class Store:
         self._dirty.add(key)
         self._write_soon()
 
-    def log(self, kind: str, name: str, text: str = "", **fields: Any) -> None:
-        self._events.append(Event(time.time(), kind, name, text=printable(text)[:500], **fields))
+    def append(self, entry: HistoryEntry) -> None:
+        self._entries.append(entry)
         self._write_soon()
 
     async def flush(self, patience: float = _PATIENCE_SECONDS) -> bool:
@@ -82,16 +112,16 @@ class Store:
         return bool(done) and not self._unsaved
 
     async def settle(self) -> None:
-        """Before a fault is told, give what was remembered of it a moment to reach the disk."""
+        """Wait a moment for a remembered fault to reach the disk, before a gate or a report shows it."""
         if not self._unsaved and any(
-            key.startswith(("memory/", "verdict/")) for key in self._dirty | self._writing
+            key.startswith((keys.MEMORY, keys.VERDICT)) for key in self._dirty | self._writing
         ):
             await self.flush(_SETTLE_SECONDS)
 
-    async def history(self, query: Query) -> list[Event]:
+    async def history(self, query: Query) -> list[HistoryEntry]:
         async with self._turn:
             stored = await in_thread(self._read_history, query)
-            return [*stored, *filter(query.matches, self._events)][-query.limit :]
+            return [*stored, *filter(query.matches, self._entries)][-query.limit :]
 
     def findings(self) -> list[Finding]:
         found = [STATE_DAMAGED(path, f"a damaged state file is kept as {path}") for path in self._aside[-1:]]
@@ -129,7 +159,7 @@ class Store:
             if not isinstance(error, database.NewerFormatError):
                 with contextlib.suppress(*database.ERRORS):
                     database.read_facts_in_mid_write(folder, self._facts)
-            self._facts = spare.read(folder) | self._facts
+            self._facts = backup.read(folder) | self._facts
             if self.writable and database.is_damage(error):
                 self._save({}, [], damaged=True)
         if self.writable:
@@ -137,7 +167,7 @@ class Store:
         else:
             self._disconnect()
             # Only whoever can drop a checkpoint may resume from it.
-            self._facts = {k: v for k, v in self._facts.items() if not k.startswith("checkpoint/")}
+            self._facts = {k: v for k, v in self._facts.items() if not k.startswith(keys.CHECKPOINT)}
 
     def _load(self, folder: str) -> None:
         existed = True
@@ -146,19 +176,19 @@ class Store:
         except FileNotFoundError:
             existed = False
         if not existed and database.kept_aside(folder):
-            self._facts = spare.read(folder)  # whoever set the file aside did not get to write a new one
+            self._facts = backup.read(folder)  # whoever set the file aside did not get to write a new one
         if not (existed or self.writable):
             return
         self._connection = database.connect(folder, create=self.writable)
-        if self._facts:  # the spare copy's
+        if self._facts:  # from the backup
             database.write(self._connection, self._facts, [])
         database.read_facts(self._connection, self._facts)
-        if existed and not self._facts and spare.read(folder):
+        if existed and not self._facts and backup.read(folder):
             raise sqlite3.DatabaseError("it has been emptied")  # to SQLite, that is a new file
         if self.writable or self._facts:
             database.verify(self._connection, history=self.writable)
         if self.writable:
-            spare.write(folder, self._facts)
+            backup.write(folder, self._facts)
 
     def _disconnect(self) -> None:
         if self._connection:
@@ -170,25 +200,27 @@ class Store:
             self._writer = asyncio.create_task(self._write_until_saved())
 
     async def _write_until_saved(self) -> None:
-        while self._dirty or self._events:
+        while self._dirty or self._entries:
             await self._write()
             if self._unsaved:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _write(self) -> None:
         async with self._turn:
-            if not (self._dirty or self._events):
+            if not (self._dirty or self._entries):
                 return
-            facts, events = {key: self._facts.get(key) for key in self._dirty}, list(self._events)
+            facts, entries = {key: self._facts.get(key) for key in self._dirty}, list(self._entries)
             self._writing, self._dirty = self._dirty, set()
-            self._events.clear()
-            await in_thread(self._save, facts, events)
+            self._entries.clear()
+            await in_thread(self._save, facts, entries)
             self._writing = set()
             if self._unsaved:
                 self._dirty.update(facts)
-                self._events = collections.deque([*events, *self._events], maxlen=_UNSAVED_EVENTS)
+                self._entries = collections.deque([*entries, *self._entries], maxlen=_UNSAVED_ENTRIES)
 
-    def _save(self, facts: dict[str, bytes | None], events: list[Event], damaged: bool = False) -> None:
+    def _save(
+        self, facts: dict[str, bytes | None], entries: list[HistoryEntry], damaged: bool = False
+    ) -> None:
         assert self.folder
         try:
             if damaged:
@@ -198,17 +230,17 @@ class Store:
                 self._disconnect()
                 self._connection = database.connect(self.folder, create=True)
                 facts = {**self._facts.copy(), **facts}  # the file may be a new one
-            database.write(self._connection, facts, events)
+            database.write(self._connection, facts, entries)
             self._unsaved = self.unreadable = ""
             if facts:
-                spare.write(self.folder, self._facts.copy())
+                backup.write(self.folder, self._facts.copy())
         except database.ERRORS as error:
             self._unsaved = str(error) or repr(error)
             self._disconnect()
             if database.is_damage(error) and not damaged:
-                self._save(facts, events, damaged=True)
+                self._save(facts, entries, damaged=True)
 
-    def _read_history(self, query: Query) -> list[Event]:
+    def _read_history(self, query: Query) -> list[HistoryEntry]:
         if not self.folder:
             return []
         try:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from agent.config.load import build
-from agent.snapshots import file
+from agent.engine.configuration import build
+from agent.tools.snapshots import file
 from checks import Case
 from checks.contract.judging import decide
 from tests.node import Node

@@ -3,10 +3,10 @@
 import base64
 import contextlib
 
-from agent import results
-from agent.http import page
-from agent.policy import Decision
-from agent.snapshots import file
+from agent.daemon.http import page
+from agent.engine import results
+from agent.gates.policy import Decision
+from agent.tools.snapshots import file
 from tests.lab.browser import Browser
 from tests.node import REPOSITORY
 

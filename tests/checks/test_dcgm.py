@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.children.leases import Leases, Note
-from agent.config.load import load
+from agent.engine.configuration import read_config
 from checks import Outcome
 from checks.dcgm import CHECK
 from checks.dcgm.output import parse
@@ -191,7 +191,7 @@ def test_nvml_probes_wait_for_a_diagnostic_that_is_stopping_but_not_for_ever(nod
     install_gpus(node, count=2)
     node.configure("[checks.gpu]")
     leases, deadline = (
-        Leases(load(str(node.config)).paths.runtime + "/leases"),
+        Leases(read_config(str(node.config)).paths.runtime + "/leases"),
         time.monotonic() - stopped_ago,
     )
     held = [leases.try_take(resource, Note("dcgm"), deadline) for resource in ("load", "suspended:gpu")]

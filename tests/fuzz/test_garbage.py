@@ -3,23 +3,23 @@
 import pytest
 
 from agent.children.child import RunningChild
-from agent.children.protocol import Job
+from agent.children.protocol import Work
 from agent.errors import UsageError
-from agent.state.standing import Standing, Standings
+from agent.gates.grace import Grace, GraceFiles
 from tests.fuzz.targets import own_formats
 
 DEEP = b'{"x":' + b"[" * 100_000
 
 
 def test_endless_nesting_on_a_childs_channel_is_a_crash():
-    child = RunningChild(None, Job())
+    child = RunningChild(None, Work())
     child._take_messages(DEEP + b"\n")
     assert child.outcome().end == "crashed"
 
 
 def test_endless_nesting_verifies_nothing(tmp_path):
     (tmp_path / "xid").write_bytes(b'["boot",' + DEEP)
-    assert Standings(str(tmp_path), "boot", writable=False).of("xid") == Standing()
+    assert GraceFiles(str(tmp_path), "boot", writable=False).of("xid") == Grace()
 
 
 def test_endless_nesting_in_a_note_leaves_the_lease_taken():

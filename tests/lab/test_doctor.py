@@ -4,7 +4,7 @@ import json
 import shutil
 import subprocess
 
-from agent.install.layout import HOOK_FOLDER, SLURM_CONF
+from agent.tools.install.layout import HOOK_FOLDER, SLURM_CONF
 from tests.lab.slurm import HOOKS
 from tests.node import HEALTHCTL, eventually
 

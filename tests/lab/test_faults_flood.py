@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from agent.http.listeners import MAX_CONNECTIONS
+from agent.daemon.http.listeners import MAX_CONNECTIONS
 from tests.lab.faults import footprint, xid
 from tests.node import eventually
 from tests.standins.tray import install_tray

@@ -62,7 +62,7 @@ def asking(node):
 
 def fill_history(node):
     """History grows until its bound, so start there."""
-    event = database.Event(time.time(), "status", "vast", text="x" * 300)
+    event = database.HistoryEntry(time.time(), "status", "vast", text="x" * 300)
     with contextlib.closing(database.connect(str(node.state_dir), create=True)) as connection:
         database.write(connection, {}, [event] * database.HISTORY_ROWS)
 

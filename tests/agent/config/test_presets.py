@@ -4,8 +4,8 @@ import pytest
 
 from agent.config import files, presets
 from agent.config.files import ConfigError
-from agent.config.load import build
 from agent.config.show import as_toml, effective
+from agent.engine.configuration import build
 from tests.node import markers
 from tests.standins.imex import install_imex
 from tests.standins.nvml import install_gpus

@@ -7,8 +7,8 @@ import time
 import pytest
 
 from agent.clock import Moment
-from agent.state import database, evidence, spare
-from agent.state.database import Event, Query
+from agent.state import backup, database, evidence
+from agent.state.database import HistoryEntry, Query
 from agent.state.overrides import Overrides, Term
 from agent.state.store import Store
 
@@ -51,9 +51,9 @@ def test_format_1_opens_whole(tmp_path):
         """)
     for writable in (False, True):
         store = Store(str(tmp_path), writable=writable)
-        assert Overrides.load(store).pause == Term(Moment(9, 2, "b"), "root", "fan")
+        assert Overrides.read(store).pause == Term(Moment(9, 2, "b"), "root", "fan")
         assert asyncio.run(store.history(Query(job="7"))) == [
-            Event(5, "gate", "prolog", "deny", "X[Y]: z", "r", "7", "", "vast")
+            HistoryEntry(5, "gate", "prolog", "deny", "X[Y]: z", "r", "7", "", "vast")
         ]
         assert (save(store, a=1), reasons(store)) == (writable, [])
     assert all(Store(str(tmp_path)).get(key) for key in ("a", "overrides"))
@@ -114,33 +114,33 @@ def test_no_damage_to_the_file_loses_or_alters_a_fact(tmp_path, writable):
     for number, damaged in enumerate(damages((tmp_path / database.FILE).read_bytes())):
         (folder := tmp_path / str(number)).mkdir()
         (folder / database.FILE).write_bytes(damaged)
-        (folder / spare.FILE).write_bytes((tmp_path / spare.FILE).read_bytes())
+        (folder / backup.FILE).write_bytes((tmp_path / backup.FILE).read_bytes())
         stores = Store(str(folder), writable=writable), Store(str(folder))
         assert [{key: store.get(key) for key in FACTS} for store in stores] == [FACTS, FACTS], number
 
 
 def test_a_sound_fact_outranks_an_old_spare_and_a_torn_spare_counts_for_nothing(tmp_path):
-    file, copy = tmp_path / database.FILE, tmp_path / spare.FILE
+    file, copy = tmp_path / database.FILE, tmp_path / backup.FILE
     save(Store(str(tmp_path), writable=True), a="sound", b="new")
     file.write_bytes(file.read_bytes().replace(b"sound", b"round"))
-    spare.write(str(tmp_path), {"a": b'"spare"', "b": b'"old"'})
+    backup.write(str(tmp_path), {"a": b'"spare"', "b": b'"old"'})
     assert [Store(str(tmp_path)).get(key) for key in "ab"] == ["spare", "new"]
     copy.write_bytes(copy.read_bytes().replace(b"spare", b"spore"))
     assert [Store(str(tmp_path)).get(key) for key in "ab"] == [None, "new"]
 
 
 def test_removing_the_file_starts_afresh(tmp_path):
-    spare.write(str(tmp_path), {"a": b"1"})
+    backup.write(str(tmp_path), {"a": b"1"})
     stores = [Store(str(tmp_path), writable=writable) for writable in (False, True, False)]
     assert [(store.get("a"), reasons(store)) for store in stores] == [(None, [])] * 3
 
 
 def test_a_kill_after_the_damaged_file_was_set_aside_loses_no_fact(tmp_path):
-    spare.write(str(tmp_path), {"fault": b"79"})
+    backup.write(str(tmp_path), {"fault": b"79"})
     (tmp_path / database.FILE).write_bytes(b"not a database")
     database.set_aside(str(tmp_path))
     assert [Store(str(tmp_path), writable=writable).get("fault") for writable in (False, True)] == [79, 79]
-    (tmp_path / spare.FILE).unlink()
+    (tmp_path / backup.FILE).unlink()
     assert Store(str(tmp_path)).get("fault") == 79
 
 
@@ -174,7 +174,7 @@ def test_what_cannot_be_written_is_served_from_memory_and_saved_later(tmp_path):
     async def scenario():
         store = Store(str(tmp_path / "state"), writable=True)
         store.put("a", 1)
-        store.log("status", "vast")
+        store.append(HistoryEntry(time.time(), "status", "vast"))
         assert not await store.flush()
         assert (reasons(store), len(await store.history(Query()))) == (["STATE_UNSAVED"], 1)
         (tmp_path / "state").unlink()
@@ -188,9 +188,11 @@ def test_what_cannot_be_written_is_served_from_memory_and_saved_later(tmp_path):
 def test_history_is_bounded_in_size_and_age(tmp_path, monkeypatch):
     monkeypatch.setattr(database, "HISTORY_ROWS", 5)
     with contextlib.closing(database.connect(str(tmp_path), create=True)) as connection:
-        database.write(connection, {}, [Event(1, "status", "ancient"), Event(time.time(), "status", "new")])
+        database.write(
+            connection, {}, [HistoryEntry(1, "status", "ancient"), HistoryEntry(time.time(), "status", "new")]
+        )
         assert [event.name for event in database.read_history(connection, Query())] == ["new"]
-        database.write(connection, {}, [Event(time.time(), "status", str(n)) for n in range(9)])
+        database.write(connection, {}, [HistoryEntry(time.time(), "status", str(n)) for n in range(9)])
         assert [event.name for event in database.read_history(connection, Query())] == list("45678")
 
 

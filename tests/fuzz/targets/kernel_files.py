@@ -7,8 +7,9 @@ import re
 import struct
 from unittest import mock
 
-from agent import hung_jobs, jobs
-from agent.init import disks, draft
+from agent.engine import jobs
+from agent.tools import diagnose
+from agent.tools.init import disks, draft
 from checks import Paths
 from checks.contract.judging import plain
 from checks.host.judge import parse_units
@@ -98,8 +99,8 @@ def process_environment(data):
     with as_tree({"7/environ": data}) as procfs:
         assert job_of(7, procfs) == _first_number(data, b"SLURM_JOB_ID")
     short = b"\0".join(entry for entry in data.split(b"\0") if len(entry.partition(b"=")[2]) <= 9)
-    ranks = ((name, _first_number(short, name.encode())) for name in hung_jobs._RANK_VARIABLES)
-    assert hung_jobs.rank_in(text(data)) == next(((name, int(n)) for name, n in ranks if n), ("", None))
+    ranks = ((name, _first_number(short, name.encode())) for name in diagnose._RANK_VARIABLES)
+    assert diagnose.rank_in(text(data)) == next(((name, int(n)) for name, n in ranks if n), ("", None))
 
 
 @target("python3", "a) R 1 (b", ") D \n) ")

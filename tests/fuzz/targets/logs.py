@@ -4,7 +4,7 @@ import contextlib
 import functools
 import gzip
 
-from agent.events import kernel_log
+from agent.engine.watchers import kernel_log
 from checks import kernel, xid
 from checks.contract.judging import plain
 from checks.readers import saved_log

@@ -3,13 +3,16 @@
 import argparse
 import contextlib
 
-from agent import adhoc, commands, glossary
-from agent.commands import burnin, duration, report
-from agent.config import files, load, show
+from agent.cli import adhoc
+from agent.cli.arguments import duration
+from agent.cli.arguments import names as name_list
+from agent.cli.commands import burnin, report
+from agent.config import credentials, files, show
 from agent.config.schema import AgentTable
+from agent.engine import configuration
 from agent.errors import UsageError
-from agent.fleet import asking, hostlist, targets
-from agent.http import credentials
+from agent.tools import explain
+from agent.tools.fleet import asking, hostlist, targets
 from checks.contract.subjects import pci_address
 from checks.rdma.settings import Settings as RdmaSettings
 from tests.fuzz.targets.registry import as_file, target, text
@@ -42,7 +45,7 @@ def arguments(data):
 def config(data):
     with as_file(data) as file, contextlib.suppress(files.ConfigError):
         files.locate(str(file))
-        load.load(str(file))
+        configuration.read_config(str(file))
 
 
 @target('path="/a b"', "severity.NO_SPACE=warn", "min_free_gib=1.5", "expected_source_pattern=:/a$")
@@ -50,10 +53,10 @@ def set_option(data):
     """What `config show` prints of an accepted setting reads back as the same config."""
     base = [("-", {"agent": {"autodetect": False}, "checks": {"vast": {"path": "/v"}}})]
     try:
-        config = load.build(adhoc.with_settings(base, ["vast"], [text(data)])[0])
+        config = configuration.build(adhoc.with_settings(base, ["vast"], [text(data)])[0])
     except UsageError:
         return
-    again = load.build([("-", files.parse(show.as_toml(config)))])
+    again = configuration.build([("-", files.parse(show.as_toml(config)))])
     assert show.effective(again) == show.effective(config)
 
 
@@ -66,7 +69,7 @@ def set_option(data):
 def names(data):
     word = text(data)
     with contextlib.suppress(UsageError):
-        assert glossary.look_up(word)
+        assert explain.look_up(word)
     assert pci_address(pci_address(word)) == pci_address(word)
     with contextlib.suppress(ValueError):
         assert 0 <= files.split_address(word)[1] < 65536
@@ -92,7 +95,7 @@ def option_values(data):
     with contextlib.suppress(argparse.ArgumentTypeError, ValueError):
         assert burnin._rounds(word) == float(word) >= 1
     with contextlib.suppress(argparse.ArgumentTypeError):
-        assert commands.names(",".join(found := commands.names(word))) == found
+        assert name_list(",".join(found := name_list(word))) == found
     with contextlib.suppress(ValueError):
         ((device, port),) = RdmaSettings(ports=(word,)).listed()
         assert word == device if port is None else int(word[len(device) + 1 :]) == port

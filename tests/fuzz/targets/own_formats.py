@@ -11,26 +11,26 @@ import types
 from pathlib import Path
 from unittest import mock
 
-from agent import client
-from agent.burnin import exports
-from agent.burnin.merge import merge
 from agent.children import leases
 from agent.children.child import RunningChild
-from agent.children.protocol import Job
-from agent.config import load
+from agent.children.protocol import Work
+from agent.daemon.http import listeners, routes
+from agent.engine import configuration
 from agent.errors import UsageError
-from agent.fleet import asking
-from agent.http import listeners, routes
-from agent.install import setup
-from agent.operators import Action
-from agent.snapshots import file as snapshot_file
-from agent.snapshots.replay import replay
+from agent.gates.grace import GraceFiles
+from agent.gates.operators import Action
 from agent.state import database
 from agent.state.overrides import Overrides
-from agent.state.standing import Standings
 from agent.state.store import Store
+from agent.tools import client
+from agent.tools.burnin import exports
+from agent.tools.burnin.merge import merge
+from agent.tools.fleet import asking
+from agent.tools.install import setup
+from agent.tools.snapshots import file as snapshot_file
+from agent.tools.snapshots.replay import replay
 from checks.contract.judging import plain
-from tests.agent.burnin.test_report import leave, stage
+from tests.agent.tools.burnin.test_report import leave, stage
 from tests.fuzz.targets.registry import as_file, target, text
 from tests.node import REPOSITORY
 
@@ -48,7 +48,7 @@ def _one_check_each():
 def snapshots(data):
     with contextlib.suppress(UsageError):
         taken = snapshot_file.parse(data)
-        plain(replay("-", taken, load.build([("-", taken.config)]), only=[], as_recorded=[]))
+        plain(replay("-", taken, configuration.build([("-", taken.config)]), only=[], as_recorded=[]))
 
 
 def _burn_in_result():
@@ -71,7 +71,7 @@ def _state_file():
         with contextlib.closing(sqlite3.connect(f"{folder}/{database.FILE}")) as small:
             small.executescript("PRAGMA page_size = 512; VACUUM")
         with contextlib.closing(database.connect(folder, create=True)) as connection:
-            database.write(connection, {"overrides": b"{}"}, [database.Event(4e9, "status", "xid")])
+            database.write(connection, {"overrides": b"{}"}, [database.HistoryEntry(4e9, "status", "xid")])
         return Path(folder, database.FILE).read_bytes()
 
 
@@ -79,14 +79,14 @@ def _state_file():
 def state_file(data):
     with as_file(data, database.FILE) as file:
         store = Store(str(file.parent))
-        Overrides.load(store)
+        Overrides.read(store)
         plain(asyncio.run(store.history(database.Query())))
 
 
 @target('["boot",{"verified":true,"troubled_since":1.5,"shared_failure":false}]', f"{'a' * 64}  /etc/a b\n")
 def small_records(data):
     with as_file(data) as file:
-        standing = Standings(str(file.parent), "boot", writable=False).of(file.name)
+        standing = GraceFiles(str(file.parent), "boot", writable=False).of(file.name)
         installed = setup._read_record(str(file))
     assert not standing.verified or b"true" in data
     assert all(digest in text(data) for digest in installed.values())
@@ -104,7 +104,7 @@ def child_channel(data):
     """A library in a child can write anything there. How the pipe cuts it up makes no difference."""
 
     def outcome(*chunks):
-        child = RunningChild(_counts, Job())
+        child = RunningChild(_counts, Work())
         for chunk in chunks:
             if child.running:
                 child._take_messages(chunk)

@@ -4,7 +4,7 @@ import json
 import shlex
 from urllib.parse import quote
 
-from agent.snapshots import secrets
+from agent.tools.snapshots import secrets
 from tests.fuzz.targets.registry import target, text
 
 _CORE = "hunter2"

@@ -8,10 +8,10 @@ from unittest import mock
 
 import msgspec
 
+from agent.drain import plan, slurm
 from agent.errors import UsageError
-from agent.fleet import targets
-from agent.install.doctor import site, slurm, units
-from agent.slurm import commands, plan
+from agent.tools.doctor import site, slurm_settings, units
+from agent.tools.fleet import targets
 from checks import Outcome, command, dcgm
 from checks.all_reduce import causes
 from checks.command import vetting
@@ -73,14 +73,14 @@ def benchmark_output(data):
     "Id=a.service\nEnvironment=A=1\nexport B='2 3'\n",
 )
 def slurm_and_systemd(data):
-    with contextlib.suppress(commands.SlurmError):
-        plan.marker_in(commands.parse_node(text(data)).reason)
-    for parse in (commands.parse_fleet, slurm.parse_config, units.parse, site.parse_environment):
+    with contextlib.suppress(slurm.SlurmError):
+        plan.marker_in(slurm.parse_node(text(data)).reason)
+    for parse in (slurm.parse_fleet, slurm_settings.parse_config, units.parse, site.parse_environment):
         parse(text(data))
-    cluster = types.SimpleNamespace(slurm_settings=slurm.parse_config(text(data)))
+    cluster = types.SimpleNamespace(slurm_settings=slurm_settings.parse_config(text(data)))
     for key in cluster.slurm_settings:
-        assert 0 <= slurm._number(cluster, key) < 1e10
-        assert all(word == word.lower() for word in slurm._words(cluster, key))
+        assert 0 <= slurm_settings._number(cluster, key) < 1e10
+        assert all(word == word.lower() for word in slurm_settings._words(cluster, key))
 
 
 @target("n1|192.0.2.1|host1\nn2|2001:db8::2|host2\n")

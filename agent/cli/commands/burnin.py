@@ -1,0 +1,96 @@
+"""Run the acceptance sequence on this idle node, keeping other jobs off meanwhile.
+
+The stages are passive, all_reduce, all_reduce_ib, dcgm, nvme_fio, nvme_selftest, storage_bench, one for
+each other active check in the config, and passive_after. Exit code: 0 pass, 1 warn or partial, 2 fail,
+3 a needed stage gave no verdict, 130 interrupted.
+"""
+
+import argparse
+import os
+import re
+import sys
+
+from agent import display
+from agent.cli.arguments import add_config, add_json, names, own_job, unicode
+from agent.errors import UsageError
+from agent.text import EXIT_CODES, printable
+
+_MOST_ROUNDS = 1000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for flag, text in (("--only", "run just these stages"), ("--skip", "leave these stages out")):
+        parser.add_argument(flag, type=names, action="extend", default=[], metavar="STAGE,...", help=text)
+    parser.add_argument("--repeat", type=_rounds, default=1, metavar="N", help="run the sequence N times")
+    parser.add_argument(
+        "--output", default=".", metavar="DIR", help="where the results' new folder goes (default: here)"
+    )
+    parser.add_argument("--list", action="store_true", help="show this node's stages, and run nothing")
+    parser.add_argument(
+        "--job",
+        type=unicode,
+        metavar="ID",
+        default=own_job(),
+        help="the job that it runs in (default: SLURM_JOB_ID)",
+    )
+    parser.add_argument("--node", metavar="NAME", help="the node's name in the results (default: Slurm's)")
+    add_json(parser)
+    add_config(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import msgspec
+
+    from agent.config.files import SYSTEM_SOCKET, user_runtime_folder
+    from agent.daemon import local
+    from agent.daemon.parts import Parts
+    from agent.drain.slurm import node_name
+    from agent.engine.configuration import read_config
+    from agent.tools.burnin import views
+    from agent.tools.burnin.plan import plan
+    from agent.tools.burnin.progress import ProgressDisplay
+    from agent.tools.burnin.sequence import INTERRUPTED, BurnIn, Ending, Order
+    from checks.contract.findings import worst
+
+    config = read_config(arguments.config)
+    stages = plan(config, arguments.only, arguments.skip)
+    if arguments.list:
+        views.show_plan(stages, as_json=arguments.json)
+        return 0
+    # Anyone else's lease would lie in a folder of their own, where the node's agent and prolog never look.
+    if (
+        os.geteuid()
+        and os.path.exists(os.path.dirname(SYSTEM_SOCKET))
+        and config.paths.runtime == user_runtime_folder()
+    ):
+        raise UsageError("only root may run a burn-in on this node")
+    node = arguments.node or node_name(config.slurm)
+    if not re.fullmatch(r"\w[\w.-]{0,127}", node):
+        raise UsageError(f"{node!r} is not a node's name")
+    output = os.path.abspath(arguments.output)
+    order = Order(stages, arguments.repeat, node, arguments.job, output, arguments.config)
+    progress = ProgressDisplay(stages, arguments.repeat, as_json=arguments.json)
+
+    async def work(parts: Parts) -> Ending:
+        with parts.holds.despite_pause():  # an operator may pause a node, repair it and burn it in
+            return await BurnIn(parts.node, parts.monitor, parts.jobs, order, progress).run()
+
+    ending = local.run(config, work)
+    ended = msgspec.convert(ending, Ending)
+    if arguments.json:
+        display.print_json(ending["result"] | {"folder": ended.folder})
+    else:
+        views.show_node(ended.result)
+        print(f"results: {printable(ended.folder)}")
+    if ended.unsaved:
+        display.complain(f"cannot save the results: {ended.unsaved}")
+    if ended.result.stopped == INTERRUPTED:
+        sys.stdout.flush()
+        raise KeyboardInterrupt
+    return EXIT_CODES[worst([ended.result.status, "error"]) if ended.unsaved else ended.result.status]
+
+
+def _rounds(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= _MOST_ROUNDS):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {_MOST_ROUNDS}")
+    return int(text)

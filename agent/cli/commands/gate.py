@@ -1,0 +1,61 @@
+"""Ask a gate whether a job may start, running its active checks if it has any.
+
+Exit code: 0 admit, 2 deny, 3 no answer.
+"""
+
+import argparse
+import sys
+
+from agent import display
+from agent.cli.arguments import add_config, add_json, own_job
+from agent.cli.commands import _agent
+from agent.errors import UsageError
+from agent.text import printable
+from agent.tools import client
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from agent.daemon.parts import Parts
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="prolog, validate or one of the site's own")
+    parser.add_argument(
+        "--local", action="store_true", help="need no agent: the same policy, on the stored state"
+    )
+    parser.add_argument(
+        "--job", metavar="ID", default=own_job(), help="the job that asks (default: SLURM_JOB_ID)"
+    )
+    add_json(parser)
+    add_config(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not (arguments.name.isascii() and arguments.name.replace("-", "").replace("_", "").isalnum()):
+        raise UsageError(f"no gate named {arguments.name!r}")
+    if arguments.local:
+        answer = _agent.run_without_agent(
+            arguments.config, lambda parts: _ask_here(parts, arguments.name, arguments.job), state="read"
+        )
+    else:
+        try:
+            answer = client.post(arguments.config, f"/gate/{arguments.name}", job=arguments.job)
+        except client.UnreachableError as error:
+            raise UsageError(f"{error}. --local needs no agent") from None
+    if arguments.json:
+        display.print_json(answer)
+    else:
+        print(printable(f"DENY {answer['reason']}") if answer["reason"] else "ADMIT", flush=True)
+        for objection in answer["objections"]:
+            if objection["waived"]:
+                print(
+                    f"waived ({objection['waived']}): {display.finding_text(objection['finding'])}",
+                    file=sys.stderr,
+                )
+    return 0 if answer["verdict"] == "admit" else 2
+
+
+async def _ask_here(parts: "Parts", name: str, job: str | None) -> object:
+    if name not in (names := parts.node.config.gates):
+        raise UsageError(f"no gate named {name}; there are: {', '.join(names)}")
+    return parts.reports.of_gate(await parts.gates.ask(name, act=True, job=job))

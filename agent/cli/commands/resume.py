@@ -1,0 +1,16 @@
+"""End a pause, by way of the validate gate.
+
+Exit code: 0, or 2 if validate denies.
+"""
+
+import argparse
+
+from agent.cli.commands._acting import act, add_why
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_why(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return act(arguments, "resume")

@@ -1,0 +1,93 @@
+"""Write one file for a hardware ticket: observations, findings, history, versions and config.
+
+Secrets are removed. It comes from the agent if that is reachable, and else from checks run here.
+healthctl check --replay FILE judges it again, on any machine.
+"""
+
+import argparse
+import os
+import re
+import sys
+
+from agent import display
+from agent.cli.arguments import add_config, unicode
+from agent.errors import UsageError
+from agent.text import printable
+from agent.tools import client
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="a file, a folder, or - for standard output (default: NODE-TIME.json here)",
+    )
+    parser.add_argument(
+        "--note", type=unicode, default="", metavar="TEXT", help="for whoever reads it, such as a ticket"
+    )
+    parser.add_argument("--local", action="store_true", help="do not ask the agent")
+    add_config(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from agent.tools.snapshots import file
+
+    content = None
+    if not (arguments.local or arguments.config):
+        try:
+            content = client.post(None, "/v1/snapshot", {"note": arguments.note})
+        except client.UnreachableError as error:
+            display.complain(f"{error}; running the checks here")
+    content = content or _take_here(arguments.config, arguments.note)
+    if arguments.output == "-":
+        sys.stdout.write(file.dump(content))
+        return 0
+    path = arguments.output or ""
+    if not path or os.path.isdir(path):
+        name = f"{content['node']}-{content['taken_at'].replace('-', '')}"
+        path = os.path.join(path, re.sub(r"[^\w.-]", "", name) + ".json")
+    try:
+        _write(path, file.dump(content))
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    print(printable(path))
+    return 0
+
+
+def _take_here(config_file: str | None, note: str) -> "Any":
+    from agent.daemon import local
+    from agent.daemon.parts import Parts
+    from agent.engine.configuration import read_config, read_or_last_good
+    from agent.reasons import CONFIG_REJECTED
+    from agent.tools.snapshots.taking import take
+
+    config, rejection = (read_config(config_file), None) if config_file else read_or_last_good(None)
+
+    async def work(parts: Parts) -> object:
+        parts.notices.set(CONFIG_REJECTED, rejection)
+        return await take(parts.node, parts.monitor, parts.gates, parts.reports, note)
+
+    return local.run(config, work, rejection=rejection)
+
+
+def _write(path: str, text: str) -> None:
+    """Whole or not at all, and for its owner alone: it names users, processes and mounts."""
+    import tempfile
+
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device
+        with open(path, "w") as stream:
+            stream.write(text)
+        return
+    descriptor, draft = tempfile.mkstemp(prefix=".healthctl-", dir=os.path.dirname(path) or ".")
+    try:
+        with open(descriptor, "w") as stream:
+            stream.write(text)
+        os.replace(draft, path)
+    except BaseException:
+        os.unlink(draft)
+        raise

@@ -1,0 +1,50 @@
+"""The parts of the agent, put together in the same way for the daemon and for a command on its own."""
+
+from msgspec import Struct
+
+from agent.drain import slurm
+from agent.drain.link import Link
+from agent.engine.jobs import Jobs
+from agent.engine.monitor import Monitor
+from agent.engine.node import Node
+from agent.events import kinds, log
+from agent.gates.gates import Gates
+from agent.gates.grace import GraceFiles
+from agent.gates.holds import Holds
+from agent.gates.notices import Notices
+from agent.gates.operators import Operators
+from agent.gates.reports import Reports
+from agent.state.history import History
+from agent.state.overrides import Overrides
+
+
+class Parts(Struct, frozen=True):
+    node: Node
+    overrides: Overrides
+    holds: Holds
+    notices: Notices
+    jobs: Jobs
+    monitor: Monitor
+    gates: Gates
+    reports: Reports
+    operators: Operators
+    link: Link
+
+
+def assemble(node: Node, *, saves_grace: bool) -> Parts:
+    """A subscriber hears of an event before those that are made after it, so the order here matters."""
+    paths, events = node.config.paths, node.events
+    events.subscribe(kinds.Event, log.write)
+    events.subscribe(kinds.Event, History(node.store).write)
+    socket_name = paths.socket.rpartition("/")[2]
+    grace = GraceFiles(f"{paths.runtime}/{socket_name}.grace", node.clock.boot_id, writable=saves_grace)
+    events.subscribe(kinds.ResultStored, grace.on_result)
+    overrides, notices = Overrides.read(node.store), Notices(events)
+    holds = Holds(node, overrides)
+    jobs = Jobs(node, lambda children: slurm.jobs_here(children, node.config.slurm))
+    monitor = Monitor(node, holds.blocked_reason, jobs.why_not_idle)
+    gates = Gates(node, monitor, holds, overrides, grace)
+    reports = Reports(node, monitor, holds, overrides, notices)
+    operators = Operators(node, monitor, gates, holds, overrides, grace)
+    link = Link(node, gates, overrides)
+    return Parts(node, overrides, holds, notices, jobs, monitor, gates, reports, operators, link)

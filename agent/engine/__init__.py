@@ -1,0 +1,1 @@
+"""Runs checks and holds their latest results."""

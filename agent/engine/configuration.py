@@ -1,0 +1,61 @@
+"""The config that the agent runs on: with its plugins described, and the last good one if it is refused."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from agent.config import files
+from agent.config.build import Document, build_config, read_documents
+from agent.config.files import ConfigError
+from agent.config.schema import Config
+from agent.config.specs import Described
+from agent.reasons import CONFIG_REJECTED
+from agent.state import keys
+from agent.state.store import Store
+from checks import Finding
+
+
+class _Plugins:
+    """Imports the code for plugins only on a node that has some, since that import is slow."""
+
+    def installed(self) -> dict[str, str]:
+        from agent.engine import plugins
+
+        return plugins.installed()
+
+    def describe(self, entry_point: str, settings: dict[str, Any]) -> Described:
+        from agent.engine import plugins
+
+        return plugins.describe(entry_point, settings)
+
+
+def build(documents: list[Document], only: Sequence[str] = ()) -> Config:
+    """Blocks while a plugin is described. With `only`, those checks run and no others."""
+    return build_config(documents, _Plugins(), only)
+
+
+def read_config(named: str | None) -> Config:
+    return build(read_documents(named))
+
+
+def read_or_last_good(
+    named: str | None, prove: Callable[[Config], object] = lambda config: None
+) -> tuple[Config, Finding | None]:
+    """One typo, rolled out to every node, must not empty the cluster.
+
+    `prove` raises ConfigError for a config that is valid and yet cannot be used.
+    """
+    try:
+        prove(config := read_config(named))
+        return config, None
+    except ConfigError as error:
+        documents = Store(files.locate(named)["state_dir"]).get(keys.LAST_GOOD_CONFIG, list[Document])
+        if documents is None:
+            raise
+        try:
+            return build(documents), rejection(error)  # not proved, as there is nothing else to fall back on
+        except ConfigError:
+            raise error from None
+
+
+def rejection(error: ConfigError) -> Finding:
+    return CONFIG_REJECTED("config", f"{error} (carrying on with the last good config)")

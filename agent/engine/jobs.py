@@ -1,0 +1,91 @@
+"""Which Slurm jobs are on this node, so that a check that loads it stays out of their way."""
+
+import os
+import re
+import time
+from collections.abc import Awaitable, Callable
+
+from agent.children.group import ChildGroup
+from agent.engine.context import Run
+from agent.engine.node import Node
+from agent.errors import SlurmError
+from agent.events.kinds import GateAnswered, JobAnnounced, JobEnded
+from agent.state import keys
+from checks import Step
+
+_REMEMBERED = 500
+# Without an epilog or an answer from Slurm, how long a prolog alone says that its job is here.
+_ANNOUNCED_SECONDS = 600
+_STEP_DAEMON = re.compile(rb"slurmstepd: \[(\d+)\.")
+
+
+class Jobs:
+    """What the prolog and the epilog have told us, by uptime. `ask_slurm` lists the jobs allocated here."""
+
+    def __init__(self, node: Node, ask_slurm: Callable[[ChildGroup], Awaitable[set[str]]]) -> None:
+        self._node, self._ask_slurm = node, ask_slurm
+        self._announced: dict[str, float] = {}
+        self._finished = node.services.finished_jobs
+        stored = node.store.get(keys.FINISHED_JOBS, tuple[str, dict[str, float]])
+        if stored and stored[0] == node.clock.boot_id:
+            self._finished.update(stored[1])
+        node.events.subscribe(JobAnnounced, self._on_announced)
+        node.events.subscribe(GateAnswered, self._on_answered)
+        node.events.subscribe(JobEnded, self._on_ended)
+
+    async def why_not_idle(self, children: ChildGroup, run: Run) -> str:
+        """Empty if no job is here but the one that asked for the run."""
+        procfs = self._node.services.paths.procfs
+        has_slurmd, running = (await children.call(_scan, procfs, lease="jobs")).result("/proc")
+        recent = {job for job, at in self._announced.items() if time.monotonic() - at < _ANNOUNCED_SECONDS}
+        # At a prolog Slurm is not asked: any job that it could name must pass its own prolog first.
+        if has_slurmd and not run.at_prolog:
+            try:
+                recent = await self._ask_slurm(children)
+            except SlurmError as error:
+                if run.background:
+                    return f"cannot tell whether a job is allocated here: {error}"
+        others = sorted({*running, *recent} - {run.job, *self._finished})
+        return f"job {', '.join(others[:5])} is on this node" if others else ""
+
+    def _on_announced(self, event: JobAnnounced) -> None:
+        _remember(self._announced, event.job)
+        if self._finished.pop(event.job, None):  # a requeued job keeps its id
+            self._save()
+
+    def _on_answered(self, event: GateAnswered) -> None:
+        if event.job and not event.admits:
+            self._announced.pop(event.job, None)
+
+    def _on_ended(self, event: JobEnded) -> None:
+        if event.job:
+            self._announced.pop(event.job, None)
+            _remember(self._finished, event.job)
+            self._save()
+
+    def _save(self) -> None:
+        self._node.store.put(keys.FINISHED_JOBS, (self._node.clock.boot_id, self._finished))
+
+
+def _remember(jobs: dict[str, float], job: str) -> None:
+    jobs.pop(job, None)
+    jobs[job] = round(time.monotonic(), 1)
+    if len(jobs) > _REMEMBERED:
+        del jobs[next(iter(jobs))]
+
+
+def _scan(step: Step, procfs: str) -> tuple[bool, list[str]]:
+    """Whether slurmd runs, and the jobs that have a step daemon."""
+    step("process list")
+    has_slurmd, jobs = False, []
+    for pid in filter(str.isdigit, os.listdir(procfs)):
+        try:
+            with open(f"{procfs}/{pid}/comm", "rb") as file:
+                name = file.read().strip()
+            has_slurmd |= name == b"slurmd"
+            if name == b"slurmstepd":  # reading the command line of just anyone could block
+                with open(f"{procfs}/{pid}/cmdline", "rb") as file:
+                    jobs += [job.decode() for job in _STEP_DAEMON.findall(file.read())[:1]]
+        except OSError:
+            continue
+    return has_slurmd, jobs

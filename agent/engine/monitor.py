@@ -1,0 +1,282 @@
+"""The latest result of every check, and the probes in flight that concurrent requests share."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from agent.children.group import ChildGroup
+from agent.config.schema import Spec
+from agent.engine import exclusive, results, runner
+from agent.engine.context import ProbeContext, Run
+from agent.engine.node import Node
+from agent.engine.results import Latest, Record
+from agent.engine.runner import CaseBuilder, Examination
+from agent.events.kinds import ConfigAdopted, ResultStored, Voided
+from agent.state import keys
+from checks import BUSY, Case, Clear
+from checks.contract.judging import plain
+
+log = logging.getLogger(__name__)
+
+# A second probe may start, so that an event need not wait for one that began before it.
+_MAX_IN_FLIGHT = 2
+
+
+class _Slot(Struct):
+    """One check. Probes and events are numbered in one sequence, which tells what came first."""
+
+    spec: Spec
+    required_seq: int  # of the last event; only a probe that started later gives a result that counts
+    result_seq: int = -1  # of the probe that gave `record`
+    record: Record | None = None
+    change_seq: int = 0
+    in_flight: dict[int, "asyncio.Task[Record]"] = {}
+    clears: list[Clear] = []
+
+    def latest(self) -> Latest:
+        void = self.result_seq < self.required_seq
+        return Latest(self.spec, self.record, void, self.change_seq, bool(self.in_flight))
+
+
+class Monitor:
+    """The two functions say why a check may not run now, and why a load may not; each is empty if it may."""
+
+    def __init__(
+        self,
+        node: Node,
+        blocked_reason: Callable[[Spec], str],
+        why_not_idle: Callable[[ChildGroup, Run], Awaitable[str]],
+    ) -> None:
+        self._node, self._store = node, node.store
+        self._blocked_reason, self._why_not_idle = blocked_reason, why_not_idle
+        self._slots: dict[str, _Slot] = {}
+        self._sequence = itertools.count()
+        self._last_run_id = ""
+        self._closed = False
+        self._configure()
+        node.events.subscribe(ConfigAdopted, lambda _: self._configure())
+        node.events.subscribe(Voided, self._on_voided)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._slots
+
+    def latest(self, name: str) -> Latest:
+        return self._slots[name].latest()
+
+    def all_latest(self) -> list[Latest]:
+        return [slot.latest() for slot in self._slots.values()]
+
+    @property
+    def last_run_id(self) -> str:
+        return self._last_run_id
+
+    def void(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._node.events.publish(Voided(name))
+
+    async def run(self, names: Iterable[str], run: Run) -> dict[str, Record]:
+        """Run these checks, or join their probes. One that gives nothing within the budget is left out."""
+        slots = [self._slots[name] for name in names if name in self._slots]
+        run.specs += [slot.spec for slot in slots]
+        waits = {
+            s.spec.name: asyncio.create_task(self._obtain(s.spec.name, s.required_seq, run)) for s in slots
+        }
+        try:
+            if waits:
+                # A probe of this run ends at the deadline; the margin is for storing its result.
+                left = None if run.budget is None else run.started + run.budget + 0.03 - time.monotonic()
+                await asyncio.wait(waits.values(), timeout=left)
+            return {name: record for name, wait in waits.items() if wait.done() and (record := wait.result())}
+        finally:
+            for wait in waits.values():
+                wait.cancel()
+
+    async def run_once(self, spec: Spec, run: Run) -> Record:
+        """Run a check and keep nothing of it: no result, memory or watch."""
+        record, _ = await self._examine(spec, run, lambda: ())
+        if spec.name not in self._slots:
+            self._node.watchers.forget(spec.name)
+            if not record.busy:  # else the checkpoint belongs to the run that has the resource
+                self._store.put(keys.CHECKPOINT + spec.key, None)
+        return record
+
+    async def wait_for_probes(self, names: Collection[str], timeout: float | None) -> None:
+        """Wait for those of these checks' probes that are in flight now."""
+        probes = [probe for n in names if n in self._slots for probe in self._slots[n].in_flight.values()]
+        if probes:
+            await asyncio.wait(probes, timeout=timeout)
+
+    async def clear(self, name: str, clear: Clear, run: Run) -> bool:
+        """Run a passive check, handing `clear` to its judge. False if the judge did not get to apply it."""
+        slot = self._slots[name]
+        slot.clears.append(clear)
+        self.void([name])
+        await self.run([name], run)
+        applied = clear not in slot.clears and slot.record is not None
+        slot.clears = [other for other in slot.clears if other != clear]
+        return applied
+
+    def drop_verdict(self, name: str) -> None:
+        """Forget all about an active check's runs."""
+        slot = self._slots[name]
+        slot.record = None
+        for kind in (keys.VERDICT, keys.MEMORY, keys.STATUS):
+            self._store.put(kind + slot.spec.key, None)
+
+    def adopt(self, key: str, settings: Any, record: Record, run: Run) -> None:
+        """Take a burn-in's verdict as our own, if we have that active check with the same settings."""
+        for slot in self._slots.values():
+            if slot.spec.check.active and (slot.spec.key, plain(slot.spec.settings)) == (key, settings):
+                self._store_result(slot, next(self._sequence), record, None, run)
+
+    def close(self) -> None:
+        """Kill every child, as the last thing before the loop ends: a probe cut short is no result."""
+        self._closed = True
+        self._node.services.launcher.close()
+
+    def _configure(self) -> None:
+        """A check whose spec is unchanged keeps its result and its probes."""
+        before, self._slots = self._slots, {}
+        for name, spec in self._node.config.checks.items():
+            old = before.get(name)
+            if old and old.spec == spec:
+                self._slots[name] = before.pop(name)
+                continue
+            slot = self._slots[name] = _Slot(spec, next(self._sequence))
+            if spec.check.active:
+                stored = self._store.get(keys.VERDICT + spec.key, Record)
+                slot.record = stored and results.rated_anew(spec, stored)
+            elif old and old.spec.key == spec.key:
+                slot.record = old.record
+        for name, slot in before.items():
+            self._node.watchers.forget(name)
+            for probe in slot.in_flight.values():
+                probe.cancel()
+
+    def _on_voided(self, event: Voided) -> None:
+        if (slot := self._slots.get(event.check)) and not slot.spec.check.active:
+            slot.required_seq = next(self._sequence)
+
+    async def _obtain(self, name: str, required_seq: int, run: Run) -> Record | None:
+        while slot := self._slots.get(name):
+            probe = next((probe for seq, probe in slot.in_flight.items() if seq >= required_seq), None)
+            # A plugin's child is handed its memory at the start, so a second would undo the first's.
+            if probe is None and len(slot.in_flight) >= (1 if slot.spec.plugin else _MAX_IN_FLIGHT):
+                await asyncio.wait(slot.in_flight.values(), return_when=asyncio.FIRST_COMPLETED)
+                continue
+            probe = probe or self._start_probe(slot, run)
+            await asyncio.wait([probe])  # unlike awaiting it, this does not cancel it if we are cancelled
+            if not probe.cancelled():  # a reload cancels it
+                return probe.result()
+        return None
+
+    def _start_probe(self, slot: _Slot, run: Run) -> "asyncio.Task[Record]":
+        seq, clears = next(self._sequence), list(slot.clears)
+
+        async def probe_and_store() -> Record:
+            record, memory = await self._examine(
+                slot.spec, run, lambda: [c for c in clears if c in slot.clears]
+            )
+            if seq > slot.result_seq and not (record.busy or self._closed):
+                if record.case and (memory is not None or record.result.status != "error"):
+                    slot.clears = [clear for clear in slot.clears if clear not in record.case.clears]
+                self._store_result(slot, seq, record, memory, run)
+            return record
+
+        probe = slot.in_flight[seq] = asyncio.create_task(probe_and_store())
+        probe.add_done_callback(lambda _: slot.in_flight.pop(seq))
+        return probe
+
+    async def _examine(
+        self, spec: Spec, run: Run, clears: Callable[[], Sequence[Clear]]
+    ) -> tuple[Record, Any]:
+        clock = self._node.clock
+
+        def build_case(observation: Any) -> Case[Any, Any, Any]:
+            now, memory = clock.now(), self._store.get(keys.MEMORY + spec.key)
+            return Case(
+                spec.settings,
+                observation,
+                memory,
+                now.wall,
+                now.uptime,
+                now.boot_id,
+                spec.named,
+                tuple(clears()),
+                spec.severity,
+            )
+
+        started = time.monotonic()
+        context = ProbeContext(self._node.services, run, spec, run.deadline(spec.timeout_seconds))
+        if why := self._blocked_reason(spec):
+            examination = Examination.of(BUSY("", why))
+        elif spec.check.active and spec.check.active.needs_idle:
+            examination = await exclusive.run_when_idle(
+                context,
+                lambda: self._why_not_idle(context, run),
+                lambda: self._suspend_others_and_examine(spec, context, build_case),
+            )
+        else:
+            examination = await _probe_and_judge(spec, context, build_case)
+        record = results.record(spec, examination.verdict, clock.now(), time.monotonic() - started, run.id)
+        # Judged before `severity`, which must not turn "did not run" into a stored pass.
+        record.busy = any(finding.marker == "CHECK_ERROR[BUSY]" for finding in examination.verdict.findings)
+        record.case = examination.case
+        return record, examination.verdict.memory
+
+    async def _suspend_others_and_examine(
+        self, spec: Spec, context: ProbeContext, build_case: CaseBuilder
+    ) -> Examination:
+        suspends = spec.check.active.suspends if spec.check.active else ()
+        async with contextlib.AsyncExitStack() as leases:
+            for kind in suspends:  # as leases, so that a command's own run suspends the agent's probes too
+                await leases.enter_async_context(context.lease(exclusive.suspension(kind)))
+            await self.wait_for_probes(
+                [n for n, slot in self._slots.items() if slot.spec.type in suspends], None
+            )
+            return await _probe_and_judge(spec, context, build_case)
+
+    def _store_result(self, slot: _Slot, seq: int, record: Record, memory: Any, run: Run) -> None:
+        spec, result, before = slot.spec, record.result, slot.record
+        if memory is not None:
+            self._store.put(keys.MEMORY + spec.key, memory)
+        if spec.check.active:
+            self._store.put(keys.CHECKPOINT + spec.key, None)
+            if before and before.result.status == "fail" and result.status in ("error", "skip"):
+                log.warning("%s keeps its failure: %s run=%s", spec.name, result.headline, run.id)
+                return  # only a run that tested the hardware can lift a failure
+            self._store.put(keys.VERDICT + spec.key, record)
+            if result.status not in ("error", "skip"):
+                self._store.drop_undecodable(keys.VERDICT + spec.key)
+        slot.record, slot.result_seq, self._last_run_id = record, seq, run.id
+        if differs := before is None or before.result.signature != result.signature:
+            slot.change_seq = next(self._sequence)
+        self._node.events.publish(
+            ResultStored(
+                check=spec.name,
+                key=spec.key,
+                active=spec.check.active is not None,
+                status=result.status,
+                findings=result.findings,
+                headline=result.headline,
+                signature=result.signature,
+                differs=differs,
+                at=record.at,
+                run_id=run.id,
+                job=run.job,
+            )
+        )
+
+
+async def _probe_and_judge(spec: Spec, context: ProbeContext, build_case: CaseBuilder) -> Examination:
+    if not spec.plugin:
+        return await runner.examine(spec, context, build_case)
+    from agent.engine import plugins  # slow to import, and most nodes have none
+
+    return await plugins.examine(spec, context, build_case)

@@ -1,0 +1,1 @@
+"""Whether a job may start: the policy, grace, holds, operators' actions and reports."""

@@ -1,0 +1,96 @@
+"""The one pure function that turns results into `admit` or `deny`, for every caller."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct, field
+
+from agent.config.schema import GateTable
+from checks import Finding
+
+
+def denies(finding: Finding) -> bool:
+    return finding.status in ("fail", "error")
+
+
+def _may_pass_by_itself(finding: Finding) -> bool:
+    return finding.status == "error" or finding.scope == "shared"
+
+
+class Grace(Struct, frozen=True):
+    """Whether one check's errors and shared failures are still tolerated. It lasts one boot."""
+
+    verified: bool = False  # it has had a result with no failure or error, and no fault of the node's since
+    # The uptime of the first error or shared failure after that.
+    failing_since: float | None = field(default=None, name="troubled_since")
+    shared_failure: bool = False
+
+    def after(self, findings: Iterable[Finding], uptime: float) -> "Grace":
+        denials = [finding for finding in findings if denies(finding)]
+        if not denials:
+            return Grace(verified=True)
+        if not (self.verified and all(map(_may_pass_by_itself, denials))):
+            return Grace()
+        since = uptime if self.failing_since is None else self.failing_since
+        return Grace(True, since, self.shared_failure or any(f.status == "fail" for f in denials))
+
+    def covers(self, finding: Finding, gate: GateTable, uptime: float) -> bool:
+        allowed = gate.shared_grace_seconds if finding.status == "fail" else gate.error_grace_seconds
+        if self.shared_failure:  # else an error would reopen a gate that the failure had closed
+            allowed = min(allowed, gate.shared_grace_seconds)
+        return self.failing_since is not None and uptime - self.failing_since < allowed
+
+
+class CheckFindings(Struct, frozen=True):
+    """What a gate knows of one check. `severity` has been applied to the findings."""
+
+    name: str
+    findings: Sequence[Finding]
+    grace: Grace = Grace()
+    enforce: bool = True
+    silenced: bool = False
+
+
+class Objection(Struct, frozen=True):
+    check: str
+    finding: Finding
+    waived: str = ""  # why it does not deny: observe_only, silenced, grace or fleet_guard
+
+
+class Decision(Struct, frozen=True):
+    objections: list[Objection]  # the weightiest first
+
+    @property
+    def denials(self) -> list[Objection]:
+        return [objection for objection in self.objections if not objection.waived]
+
+    @property
+    def admits(self) -> bool:
+        return all(objection.waived for objection in self.objections)
+
+
+def decide(
+    gate: GateTable,
+    entries: Iterable[CheckFindings],
+    *,
+    uptime: float,
+    enforce: bool = True,
+    guarded: frozenset[str] = frozenset(),
+    holds: Iterable[Finding] = (),
+) -> Decision:
+    """Among findings of equal weight, the order of `entries` holds."""
+    objections = []
+    for entry in entries:
+        grace = entry.grace.after(entry.findings, uptime)
+        for finding in filter(denies, entry.findings):
+            if not (enforce and entry.enforce):
+                waived = "observe_only"
+            elif entry.silenced:
+                waived = "silenced"
+            elif grace.covers(finding, gate, uptime):
+                waived = "grace"
+            else:
+                waived = "fleet_guard" if finding.marker in guarded else ""
+            objections.append(Objection(entry.name, finding, waived))
+    objections.sort(key=lambda o: (o.finding.status != "fail", o.finding.scope != "node"))
+    held = [Objection("agent", finding, "" if enforce else "observe_only") for finding in holds]
+    return Decision([*held, *objections])
