@@ -3,25 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec import structs
-
 from checks import Active, Check
 from checks.all_reduce.judge import BANDWIDTH, judge
 from checks.all_reduce.probe import probe
 from checks.all_reduce.reasons import CODE
 from checks.all_reduce.settings import Settings
-from checks.gpu.settings import Settings as GpuCheckSettings
+from checks.ranks.settings import complete
 from checks.rules.gpus import GPU_CHECKS
 
 _TIMEOUT_SECONDS = 180.0
-
-
-def complete(settings: Settings, others: Mapping[str, Any]) -> Settings:
-    """Only `gpu` disowns a GPU. One that `nvlink` ignores, say, may merely have no bridge."""
-    ignored = [
-        gpu for other in others.values() if isinstance(other, GpuCheckSettings) for gpu in other.ignore
-    ]
-    return structs.replace(settings, ignore=settings.ignore or tuple(ignored))
 
 
 def fit_preset(keys: dict[str, Any], site: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from checks.all_reduce.observation import Attempt
+from checks.all_reduce.observation import Rank
+from checks.ranks.observation import Attempt
 
 _SIZES_MIB = (1, 16, 64, 256, 1024, 8192)
 # GB/s by product name and number of GPUs; the lower figure where two are published. docs/checks/all_reduce.md
@@ -25,12 +26,12 @@ def published_gbps(names: Sequence[str], message_mib: int) -> float | None:
     return None
 
 
-def collective_seconds(attempt: Attempt) -> float:
+def collective_seconds(attempt: Attempt[Rank]) -> float:
     """No rank can finish before the GPUs do, so the shortest time has the least of the host's noise."""
     return min(rank.report.seconds for rank in attempt.ranks)
 
 
-def bus_gbps(attempt: Attempt, message_mib: int) -> float | None:
+def bus_gbps(attempt: Attempt[Rank], message_mib: int) -> float | None:
     """None for one rank, which moves no data."""
     ranks, seconds = len(attempt.ranks), collective_seconds(attempt)
     if ranks == 1 or seconds <= 0:

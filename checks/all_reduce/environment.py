@@ -1,11 +1,12 @@
-"""A rank's environment: the same test whether the agent, a shell or a job's prolog asks for it."""
+"""How NCCL and gloo are set up in a rank's environment."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from checks.all_reduce.settings import PLACEMENT, SHORTCUTS_OFF, Settings
+from checks.all_reduce.settings import SHORTCUTS_OFF, Settings
+from checks.ranks.environment import cleaned
 
-_TUNING = ("NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "GLOO_", "CUDA_MPS_", "CUDA_LAUNCH_BLOCKING")
+_TUNING = ("NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "GLOO_")
 
 _DEFAULTS = {
     "NCCL_CONF_FILE": os.devnull,  # in place of ~/.nccl.conf
@@ -13,8 +14,6 @@ _DEFAULTS = {
     "NCCL_DEBUG_FILE": "",  # /etc/nccl.conf must not send away the log that the verdict rests on
     "NCCL_NET_PLUGIN": "none",
     "NCCL_RAS_ENABLE": "0",  # it would listen on a fixed port, which a job's NCCL wants too
-    "OMP_NUM_THREADS": "1",
-    "PYTHONUNBUFFERED": "1",  # for C's stdout too, or NCCL's last words die with the rank
 }
 # NCCL sets up a network even on one node. A sick NIC must not fail a test of NVLink.
 _NO_NIC = {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
@@ -35,21 +34,14 @@ _ON_THIS_NODE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_OOB_NET_ENABLE": "0",
     "MASTER_ADDR": "127.0.0.1",
-    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
 }
 
 
-def rank_environment(
-    inherited: Mapping[str, str], settings: Settings, rank: int, ranks: int, visible: Sequence[str] = ()
-) -> dict[str, str]:
-    """`visible` holds the UUIDs of the only GPUs that CUDA may see, if there are others."""
+def rank_environment(inherited: Mapping[str, str], settings: Settings) -> dict[str, str]:
     return {
-        **{k: v for k, v in inherited.items() if not (k.startswith(_TUNING) or PLACEMENT.fullmatch(k))},
+        **cleaned(inherited, _TUNING),
         **_DEFAULTS,
         **_TRANSPORTS[settings.transport],
         **{name: str(value) for name, value in settings.env.items()},
         **_ON_THIS_NODE,
-        **({"CUDA_VISIBLE_DEVICES": ",".join(visible)} if visible else {}),
-        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks)),
     }

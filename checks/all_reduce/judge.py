@@ -1,20 +1,20 @@
 """The verdict on an all_reduce."""
 
-import os
 import re
-import signal
 
 from msgspec import structs
 
-from checks import Case, Finding, Judgement, Metric, Skip, Summary, counted
-from checks.all_reduce import causes
+from checks import Case, Finding, Judgement, Metric, Skip, Summary
 from checks.all_reduce.bandwidth import bus_gbps, collective_seconds, published_gbps
-from checks.all_reduce.blame import Fault, faults, hang_of, last_words
-from checks.all_reduce.causes import Cause, cause_of
-from checks.all_reduce.observation import STAGES, Attempt, Observation, Rank
+from checks.all_reduce.observation import Observation, Rank
 from checks.all_reduce.reasons import BY_STAGE, DEVICE, HARNESS, IMPORT, SLOW, TRANSPORT
 from checks.all_reduce.settings import Settings
-from checks.rules.gpus import ALL_IGNORED, NO_GPU
+from checks.all_reduce.sums import wrong_sums
+from checks.ranks.blame import Fault, faults
+from checks.ranks.causes import NO_GPU_USED, Cause, Words
+from checks.ranks.observation import Attempt
+from checks.ranks.verdict import UNKNOWN, broken_protocol, explain, finding, why_not_run
+from checks.rules.gpus import NO_GPU
 
 BANDWIDTH = Metric(
     "all_reduce_bus_bandwidth_bytes_per_second",
@@ -30,10 +30,16 @@ STARTUP = Metric("all_reduce_startup_seconds", "Time until all ranks were throug
 COLLECTIVE = Metric("all_reduce_collective_seconds", "Time of one all_reduce.")
 
 _SLOW_BELOW = 0.7
-_CLEAR_STALL_SECONDS = 5
-_SENT_BY_OTHERS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
-_UNKNOWN = "the GPUs' health is unknown"
+_WORDS = Words(
+    "all_reduce",
+    "NCCL",
+    "message_mib",
+    "the library's version, env and, for ib_loopback, libibverbs and the ports",
+)
+_NETWORK = Cause(
+    True,
+    'Check the NICs and their ports, and see if transport = "nvlink" passes, then run healthctl check all_reduce.',
+)
 
 
 def judge(case: Case[Settings, Observation, None]) -> Judgement:
@@ -45,7 +51,8 @@ def judge(case: Case[Settings, Observation, None]) -> Judgement:
     if not case.named and all(_lacks_nccl(rank) for rank in attempt.ranks):
         yield Skip("no NCCL library, so the GPUs were not tested: install libnccl.so.2 or set nccl_library")
         return
-    findings = [_finding(fault, attempt, settings) for fault in faults(attempt)] or _broken_protocol(attempt)
+    findings = [_finding(fault, attempt, settings) for fault in faults(attempt, wrong_sums(attempt.ranks))]
+    findings = findings or broken_protocol(attempt, HARNESS)
     if attempt.cut_short and len(seen.attempts) > 1 and all(f.status == "error" for f in findings):
         # The retry proved nothing, but the first run verified the GPUs.
         seen, findings = structs.replace(seen, attempts=seen.attempts[:1]), []
@@ -59,23 +66,13 @@ def _not_run(case: Case[Settings, Observation, None]) -> Finding | Skip:
     seen = case.observation
     if seen.mig:
         return Skip(f"MIG is enabled on {', '.join(seen.mig)}, and NCCL does not run across MIG instances")
-    if seen.driver_error:
-        return IMPORT("", f"the NVIDIA driver cannot be used, so {_UNKNOWN}: NVML says {seen.driver_error}")
-    if case.settings.ranks:
-        aside = f", and {len(seen.ignored)} under ignore" if seen.ignored else ""
-        return DEVICE(
-            "",
-            f"ranks is {case.settings.ranks}, but this node has {counted(len(seen.gpus), 'NVIDIA GPU')}{aside}",
-            action="Correct ranks, or find the missing GPUs with lspci.",
-            repair="none",
-        )
-    if seen.ignored:
-        return Skip(ALL_IGNORED)
+    if why := why_not_run(seen, case.settings.ranks, IMPORT, DEVICE):
+        return why
     if not case.named:
         return Skip(NO_GPU)
     return IMPORT(
         "",
-        f"nothing ran, so {_UNKNOWN}: no NVIDIA driver answers, and {NO_GPU}",
+        f"nothing ran, so {UNKNOWN}: no NVIDIA driver answers, and {NO_GPU}",
         action='Run it on a GPU node; for other devices set backend = "torch" and torch_backend.',
     )
 
@@ -84,77 +81,17 @@ def _lacks_nccl(rank: Rank) -> bool:
     return rank.report.error.startswith("ImportError: libnccl.so.2: cannot open shared object file")
 
 
-def _finding(fault: Fault, attempt: Attempt, settings: Settings) -> Finding:
-    first, everyone = fault.ranks[0], len(fault.ranks) == len(attempt.ranks)
-    if len(fault.ranks) == 1:
-        subject, who = first.subject, str(first)
-    elif everyone:
-        subject, who = "", f"all {len(fault.ranks)} ranks"
-    else:
-        subject, who = ",".join(rank.subject for rank in fault.ranks), ", ".join(map(str, fault.ranks))
-    logs = f"; logs in {os.path.dirname(first.log)}" if first.log else ""
-    reason = HARNESS if first.lost else BY_STAGE.get(fault.stage, HARNESS)
-    cause = _cause(fault, attempt) or _other_suspect(fault, everyone, settings)
-    if cause and not cause.unfit:
-        changes = {"status": "error", "scope": "agent", "action": cause.action, "repair": "none"}
-    elif cause and cause.action and reason.status == "fail":
-        changes = {"action": cause.action, "repair": "none"}
-    else:
-        changes = {}
-    unknown = f"; {_UNKNOWN}" if changes.get("status", reason.status) == "error" else ""
-    return reason(subject, f"{who} {fault.what}{unknown}{logs}", **changes)
-
-
-def _cause(fault: Fault, attempt: Attempt) -> Cause | None:
-    first = fault.ranks[0]
-    if fault.hung:
-        return causes.BUDGET if attempt.cut_short and not _clearly_hung(fault, attempt) else None
-    if first.lost or not fault.ended or fault.stage in ("", "import"):
-        return None
-    if first.outcome.exit_code == -signal.SIGKILL and attempt.oom_killed and not first.report.error:
-        return causes.OUT_OF_MEMORY
-    # NCCL's first warning is often the cause, and its last error only the effect.
-    warnings = [line for line in first.outcome.stdout.splitlines() if "NCCL WARN" in line]
-    return cause_of("\n".join([last_words(first), *warnings]))
-
-
-def _other_suspect(fault: Fault, everyone: bool, settings: Settings) -> Cause | None:
-    """Where resetting a GPU, which can mean a reboot, would not help."""
-    first = fault.ranks[0]
-    died_of = -(first.outcome.exit_code or 0) if fault.ended else 0
-    several = len(fault.ranks) > 1
-    if hang_of(first) == "stopped" or died_of in _SENT_BY_OTHERS:
-        return causes.SIGNALLED
-    if died_of in _CRASHES:
-        return causes.ALL_CRASH if several and everyone else causes.CRASH
+def _finding(fault: Fault, attempt: Attempt[Rank], settings: Settings) -> Finding:
+    reason = HARNESS if fault.ranks[0].lost else BY_STAGE.get(fault.stage, HARNESS)
+    suspect = None
     if settings.torch_backend == "gloo":
-        return causes.NO_GPU_USED
-    if settings.transport == "ib_loopback" and fault.stage in ("process_group", "collective"):
-        return causes.NETWORK
-    if several and everyone and fault.hung and hang_of(first) != "driver":
-        return causes.ALL_HANG
-    return causes.SHARED_ERROR if several and fault.ended else None
+        suspect = NO_GPU_USED
+    elif settings.transport == "ib_loopback" and fault.stage in ("process_group", "collective"):
+        suspect = _NETWORK
+    return finding(fault, attempt, reason, explain(fault, attempt, suspect), _WORDS)
 
 
-def _clearly_hung(fault: Fault, attempt: Attempt) -> bool:
-    """Whether a stall shows a hang, though the budget ended it before the check's own limit did."""
-    first = fault.ranks[0]
-    if hang_of(first) == "stopped":
-        return True
-    alone = len(fault.ranks) == 1 < len(attempt.ranks)
-    quick_step = not first.in_slow_step or (fault.stage == "collective" and alone)
-    return quick_step and attempt.stalled_seconds >= max(_CLEAR_STALL_SECONDS, attempt.seconds / 2)
-
-
-def _broken_protocol(attempt: Attempt) -> list[Finding]:
-    return [
-        HARNESS(rank.subject, f"{rank} did not report each stage once and in order, so {_UNKNOWN}")
-        for rank in attempt.ranks
-        if tuple(step for step in rank.steps if step in STAGES) != STAGES
-    ]
-
-
-def _transport(settings: Settings, attempt: Attempt) -> Judgement:
+def _transport(settings: Settings, attempt: Attempt[Rank]) -> Judgement:
     if settings.transport != "nvlink" and len(attempt.ranks) == 1:
         yield TRANSPORT("", f"one GPU sends nothing, so {settings.transport} was not tested")
     elif settings.transport == "mnnvl" and not any(

@@ -1,8 +1,8 @@
-"""What the probe saw, and how far that says each rank got."""
+"""What the probe saw."""
 
 from msgspec import Struct
 
-from checks import Outcome
+from checks.ranks.observation import Attempt, BaseRank, BaseReport, Inventory
 
 STAGES = (
     "import",
@@ -15,9 +15,6 @@ STAGES = (
     "teardown",
     "exit",
 )
-# Loading libraries and kernels has taken a healthy node most of a minute, and the last process to leave a
-# GPU waits for the driver to shut it down.
-_SLOW_STAGES = ("", "import", "device", "process_group", "exit")
 
 
 class Mismatch(Struct):
@@ -27,91 +24,27 @@ class Mismatch(Struct):
     absent: int | None = None  # the rank whose share is exactly what the sum lacks
 
 
-class Report(Struct):
-    """What a rank says of itself."""
-
-    library: str = ""
-    error: str = ""
+class Report(BaseReport):
     seconds: float = 0.0  # of one timed all_reduce
     first_read: Mismatch | None = None
     second_read: Mismatch | None = None
     source: Mismatch | None = None
 
 
-class Rank(Struct):
-    number: int
-    gpu: str  # its PCI address; empty where it is no NVIDIA GPU
-    outcome: Outcome[Report]
-    log: str = ""
-    outlived_kill: float = 0.0  # the seconds after SIGKILL at which it was still there
-
-    def __str__(self) -> str:
-        return f"rank {self.number} (GPU {self.gpu})" if self.gpu else f"rank {self.number}"
-
-    @property
-    def subject(self) -> str:
-        return self.gpu or f"rank {self.number}"
-
-    @property
-    def report(self) -> Report:
-        return self.outcome.value or Report()
-
-    @property
-    def steps(self) -> list[str]:
-        return [name for name, _ in self.outcome.steps if name != "failed"]
-
-    @property
-    def position(self) -> int:
-        return len(self.steps)
-
-    @property
-    def step(self) -> str:
-        return self.steps[-1] if self.steps else ""
-
-    @property
-    def stage(self) -> str:
-        return self.step.partition(":")[0]
+class Rank(BaseRank[Report]):
+    REPORT = Report
+    STAGES = STAGES
+    SLOW_STAGES = ("process_group",)
+    SOLO_STAGES = ("tensor",)
 
     @property
     def in_slow_step(self) -> bool:
-        return self.stage in _SLOW_STAGES or "first all_reduce" in self.step
-
-    @property
-    def finished(self) -> bool:
-        return self.outcome.end == "done" and self.outcome.exit_code == 0 and self.stage == "exit"
-
-    @property
-    def lost(self) -> bool:
-        """The agent could not start it or keep watching it, which says nothing about its GPU."""
-        outcome = self.outcome
-        return outcome.end not in ("done", "timeout") and not (outcome.end == "crashed" and outcome.exit_code)
-
-    @property
-    def broke(self) -> bool:
-        """It gave up or died, rather than hang."""
-        return bool(self.report.error) or not (self.outcome.hung or self.finished)
+        return super().in_slow_step or "first all_reduce" in self.step
 
 
-class Attempt(Struct):
-    ranks: list[Rank]
-    seconds: float = 0.0
-    stalled_seconds: float = 0.0  # for which no rank had moved when the attempt ended
-    cut_short: bool = False  # the run's budget ended it, before the check's own limits did
-    oom_killed: bool = False  # the kernel killed some process for memory meanwhile
-
-    @property
-    def finished(self) -> bool:
-        return all(rank.finished for rank in self.ranks)
-
-    @property
-    def verified(self) -> bool:
-        return self.finished and not any(r.report.first_read or r.report.second_read for r in self.ranks)
+def verified(attempt: Attempt[Rank]) -> bool:
+    return attempt.finished and not any(r.report.first_read or r.report.second_read for r in attempt.ranks)
 
 
-class Observation(Struct):
-    gpus: dict[str, str] = {}  # each NVIDIA GPU's product name, by address
-    mig: list[str] = []
-    driver_error: str = ""
-    attempts: list[Attempt] = []  # a second one follows a first that was too slow
-    ignored: list[str] = []  # GPUs that are in no other field
-    uuids: dict[str, str] = {}  # by address
+class Observation(Inventory):
+    attempts: list[Attempt[Rank]] = []  # a second one follows a first that was too slow

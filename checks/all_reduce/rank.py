@@ -1,24 +1,15 @@
-"""One rank of the all_reduce check: `python rank.py PLAN`, with RANK and WORLD_SIZE in the environment.
-
-The site's interpreter runs this file, so it imports nothing of healthctl and keeps to Python 3.8.
-All ranks name the same steps on descriptor 3, each before taking it: a stage, once, then `STAGE: CALL`
-for its calls. So the number of steps that a rank has named says how far behind the others it is.
-"""
+"""One rank of the all_reduce check. Like `checks.ranks.inside`, it keeps to Python 3.8."""
 
 from __future__ import annotations
 
-import faulthandler
-import importlib
-import json
-import os
-import signal
-import sys
 import time
-import traceback
 from array import array
 from typing import Any, Iterator, Protocol  # noqa: UP035
 
-CHANNEL = 3
+from checks.all_reduce.libnccl import Nccl
+from checks.ranks.inside.member import Member, serve
+from checks.ranks.inside.pytorch import TorchDevice
+
 # The data repeats with a prime period, so a block that lands at another power-of-two offset differs.
 PERIOD = 65521
 PERIODS_PER_COPY = 16
@@ -40,30 +31,18 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-class Torch:
+class Torch(TorchDevice):
     def __init__(self, backend: str, lifetime: int) -> None:
         import torch
         import torch.distributed as distributed
 
         if not (distributed.is_available() and getattr(distributed, f"is_{backend}_available", bool)()):
             raise ImportError(f"PyTorch {torch.__version__} was built without {backend}")
-        self.torch, self.distributed, self.backend, self.lifetime = torch, distributed, backend, lifetime
+        super().__init__({"nccl": "cuda", "xccl": "xpu", "gloo": "cpu"}[backend])
+        self.distributed, self.backend, self.lifetime = distributed, backend, lifetime
         self.version = f"PyTorch {torch.__version__} with {backend}"
-        self.kind = {"nccl": "cuda", "xccl": "xpu", "gloo": "cpu"}[backend]
-        self.accelerator: Any = None if self.kind == "cpu" else getattr(torch, self.kind)
         self.buffers: dict[str, Any] = {}
         self.work: Any = None
-
-    def open(self, rank: int, gpu: str, ranks: int) -> None:
-        self.rank, self.ranks = rank, ranks
-        self.device = self.torch.device(self.kind, rank if self.accelerator else 0)
-        if self.accelerator:
-            self.accelerator.init()
-            # With one GPU missing the ordinals shift, and the last rank would take the blame for it.
-            if (found := self.accelerator.device_count()) < ranks:
-                raise RuntimeError(f"PyTorch sees {found} GPUs, not {ranks}")
-            self.accelerator.set_device(self.device)
-            self.accelerator.synchronize()
 
     def invitation(self) -> bytes:
         return b""
@@ -99,8 +78,7 @@ class Torch:
 
     def reset(self) -> None:
         self.buffers["result"].copy_(self.buffers["source"])  # PyTorch reduces in place
-        if self.accelerator:
-            self.accelerator.synchronize()
+        self.synchronize()
 
     def all_reduce(self) -> None:
         if self.work:
@@ -109,8 +87,7 @@ class Torch:
 
     def wait(self) -> None:
         self.work.wait()
-        if self.accelerator:
-            self.accelerator.synchronize()
+        self.synchronize()
 
     def close(self) -> None:
         self.work = None
@@ -131,46 +108,19 @@ def blocks(ranks: range, elements: int) -> Iterator[tuple[int, bytearray]]:
         yield offset, block if left >= len(block) else block[:left]
 
 
-class Rank:
+class Rank(Member):
     def __init__(self, plan: dict[str, Any]) -> None:
-        self.plan = plan
-        self.rank, self.ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        super().__init__(plan)
         self.elements = plan["message_mib"] << 18
-        self.report: dict[str, Any] = {}
-        self.stage = ""
-
-    def send(self, step: str) -> None:
-        os.write(CHANNEL, json.dumps({"step": step, "value": self.report}).encode() + b"\n")
-
-    def enter(self, stage: str) -> None:
-        self.stage = stage
-        self.send(stage)
-
-    def calling(self, call: str) -> None:
-        self.send(f"{self.stage}: {call}")
-
-    def meet(self, message: bytes = b"") -> bytes:
-        """Wait for all ranks to get here, without the library under test. Gives rank 0's message."""
-        self.calling("waiting for the other ranks")
-        notes = [f"{self.plan['folder']}/{self.stage}.{rank}" for rank in range(self.ranks)]
-        with open(f"{notes[self.rank]}.draft", "wb") as draft:
-            draft.write(message)
-        os.rename(draft.name, notes[self.rank])
-        for note in notes:
-            while os.path.basename(note) not in os.listdir(self.plan["folder"]):
-                time.sleep(0.01)
-        with open(notes[0], "rb") as first:
-            return first.read()
 
     def load(self) -> Backend:
-        backend: Any
+        backend: Torch | Nccl
         if self.plan["backend"] == "torch":
-            del sys.path[0]  # this folder's modules must not shadow any that PyTorch imports
             backend = Torch(self.plan["torch_backend"], self.plan["lifetime"])
         else:
-            backend = importlib.import_module("libnccl").Nccl(self.plan["nccl_library"])
+            backend = Nccl(self.plan["nccl_library"])
         self.report["library"] = backend.version
-        return backend  # type: ignore[no-any-return]
+        return backend
 
     def pieces(self, ranks: range) -> Iterator[tuple[int, bytearray]]:
         """`blocks`, with a step for each GiB: going through a large message must not look like a stall."""
@@ -259,20 +209,4 @@ class Rank:
 
 
 def main() -> None:
-    rank = Rank(json.loads(sys.argv[1]))
-    faulthandler.enable()
-    # Python drops the handler as it exits, and asking a rank that hangs there for a stack must not kill it.
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    faulthandler.register(signal.SIGUSR1)
-    os.set_inheritable(CHANNEL, False)
-    try:
-        rank.run()
-    except Exception as error:
-        traceback.print_exc()
-        rank.report["error"] = f"{type(error).__name__}: {error}"[:1500]
-        rank.send("failed")
-        os._exit(1)  # exit handlers would wait for a collective that cannot finish
-
-
-if __name__ == "__main__":
-    main()
+    serve(Rank)

@@ -44,7 +44,7 @@ def test_the_passive_gpu_checks_find_the_node_usable(machine):
 def test_every_cuda_symbol_is_in_the_real_driver(gpus):
     # Apart, or this process would keep the GPUs' device files open during the tests that follow.
     program = (
-        "from checks.all_reduce.libnccl import CUDA, bind; assert not bind('libcuda.so.1', CUDA).cuInit(0)"
+        "from checks.ranks.inside.libcuda import CUDA, bind; assert not bind('libcuda.so.1', CUDA).cuInit(0)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
 

@@ -30,6 +30,9 @@ static struct CUstream_st stream = {.lock = PTHREAD_MUTEX_INITIALIZER, .work = P
 static char addresses[16][32];
 static int devices = -1;
 static struct { CUdeviceptr start; size_t bytes; } allocations[8];
+/* The GPU's own clock, which only its work advances. So timings do not depend on the host's load. */
+static double clock_seconds;
+struct CUevent_st { double at; };
 
 static FILE *open_file(const char *name, const char *mode) {
     char path[512];
@@ -88,6 +91,12 @@ int standin_fault(const char *point, char *message) {
     return 0;
 }
 
+/* Advances the clock by work that takes `seconds` at full speed. A fault at `point` gives a percentage. */
+void standin_work(const char *point, double seconds) {
+    int percent = standin_fault(point, NULL);
+    clock_seconds += seconds * 100 / (percent ? percent : 100);
+}
+
 __attribute__((constructor)) static void loaded(void) {
     char name[64];
     snprintf(name, sizeof name, "process-%d", getpid());
@@ -107,11 +116,18 @@ CUresult cuGetErrorName(CUresult error, const char **name) {
         NAME(CUDA_ERROR_OUT_OF_MEMORY);
         NAME(CUDA_ERROR_NO_DEVICE);
         NAME(CUDA_ERROR_ECC_UNCORRECTABLE);
+        NAME(CUDA_ERROR_ILLEGAL_ADDRESS);
         NAME(CUDA_ERROR_LAUNCH_FAILED);
         NAME(CUDA_ERROR_SYSTEM_NOT_READY);
         NAME(CUDA_ERROR_SYSTEM_DRIVER_MISMATCH);
         default: *name = NULL; return CUDA_ERROR_INVALID_VALUE;
     }
+}
+
+CUresult cuDriverGetVersion(int *version) {
+    int other = standin_fault("driver_version", NULL);
+    *version = other ? other : CUDA_VERSION;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuInit(unsigned flags) {
@@ -134,6 +150,19 @@ CUresult cuDeviceGetCount(int *count) {
 CUresult cuDeviceGet(CUdevice *device, int ordinal) {
     *device = ordinal;
     return ordinal < devices ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
+    snprintf(name, length, "%s", standin_fault("volta", NULL) ? "Tesla V100" : "NVIDIA H100");
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+    int volta = standin_fault("volta", NULL);
+    if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) *value = volta ? 80 : 132;
+    else if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) *value = volta ? 7 : 9;
+    else return CUDA_ERROR_INVALID_VALUE;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetPCIBusId(char *address, int length, CUdevice device) {
@@ -180,7 +209,18 @@ CUresult cuMemAlloc(CUdeviceptr *pointer, size_t bytes) {
     return CUDA_SUCCESS;
 }
 
-static int allocated(CUdeviceptr pointer, size_t bytes) {
+CUresult cuMemAllocHost(void **pointer, size_t bytes) {
+    NEED_CONTEXT();
+    return (*pointer = malloc(bytes)) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult cuMemFreeHost(void *pointer) {
+    NEED_CONTEXT();
+    free(pointer);
+    return CUDA_SUCCESS;
+}
+
+int standin_allocated(CUdeviceptr pointer, size_t bytes) {
     for (int at = 0; at < 8; at++)
         if (pointer >= allocations[at].start && pointer + bytes <= allocations[at].start + allocations[at].bytes)
             return 1;
@@ -189,30 +229,62 @@ static int allocated(CUdeviceptr pointer, size_t bytes) {
 
 CUresult cuMemFree(CUdeviceptr pointer) {
     NEED_CONTEXT();
-    return allocated(pointer, 1) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+    return standin_allocated(pointer, 1) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuMemsetD32(CUdeviceptr pointer, unsigned value, size_t elements) {
     NEED_CONTEXT();
-    if (!allocated(pointer, 4 * elements)) return CUDA_ERROR_INVALID_VALUE;
+    if (!standin_allocated(pointer, 4 * elements)) return CUDA_ERROR_INVALID_VALUE;
     while (elements) ((unsigned *)pointer)[--elements] = value;
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes) {
     NEED_CONTEXT();
-    if (!allocated(to, bytes)) return CUDA_ERROR_INVALID_VALUE;
+    if (!standin_allocated(to, bytes)) return CUDA_ERROR_INVALID_VALUE;
     memcpy((void *)to, from, bytes);
+    standin_work("to_gpu_speed", bytes / 50e9);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyDtoD(CUdeviceptr to, CUdeviceptr from, size_t bytes) {
+    NEED_CONTEXT();
+    if (!standin_allocated(to, bytes) || !standin_allocated(from, bytes)) return CUDA_ERROR_INVALID_VALUE;
+    if (to < from + bytes && from < to + bytes) return CUDA_ERROR_INVALID_VALUE;
+    memcpy((void *)to, (void *)from, bytes);
+    standin_work("memory_speed", 2 * bytes / 3e12);
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t bytes) {
     NEED_CONTEXT();
-    if (!allocated(from, bytes)) return CUDA_ERROR_INVALID_VALUE;
+    if (!standin_allocated(from, bytes)) return CUDA_ERROR_INVALID_VALUE;
     if (stream.flags != CU_STREAM_NON_BLOCKING) drain();
     memcpy(to, (void *)from, bytes);
+    standin_work("to_host_speed", bytes / 40e9);
     if (standin_fault("flip_read", NULL)) ((char *)to)[bytes - 4] ^= 1;
     if (standin_fault("stale_read", NULL)) memset(to, 0xff, bytes);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent *event, unsigned flags) {
+    NEED_CONTEXT();
+    *event = calloc(1, sizeof **event);
+    return flags == CU_EVENT_DEFAULT ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream on) {
+    event->at = clock_seconds;
+    return on ? CUDA_ERROR_INVALID_HANDLE : CUDA_SUCCESS;
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+    NEED_CONTEXT();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
+    *milliseconds = (end->at - start->at) * 1000;
     return CUDA_SUCCESS;
 }
 

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from checks import Diagnosis, Outcome
 from checks.all_reduce import CHECK
-from checks.all_reduce.observation import Attempt, Mismatch, Observation, Rank, Report
+from checks.all_reduce.observation import Mismatch, Observation, Rank, Report
+from checks.ranks.observation import Attempt
 from checks.testing import Bench
 
 H100 = "NVIDIA H100 80GB HBM3"

@@ -4,11 +4,12 @@ import json
 import os
 
 from checks.all_reduce import rank
+from checks.ranks.inside import member
 
 
 def test_a_rank_shows_that_it_moves_for_each_gib_of_a_large_message(monkeypatch):
     heard, channel = os.pipe()
-    monkeypatch.setattr(rank, "CHANNEL", channel)
+    monkeypatch.setattr(member, "CHANNEL", channel)
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "8")
     script = rank.Rank({"message_mib": 16384})

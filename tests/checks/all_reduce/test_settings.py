@@ -1,12 +1,7 @@
-import ast
-import sys
-from pathlib import Path
-
 import msgspec
 import pytest
 
 from checks.all_reduce.environment import rank_environment
-from checks.all_reduce.probe import SCRIPT
 from checks.all_reduce.settings import Settings
 
 
@@ -45,9 +40,9 @@ def test_a_jobs_variables_do_not_reach_the_ranks():
         ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "CUDA_VISIBLE_DEVICES", "NCCL_COMM_ID"), "7"
     ) | {"NCCL_P2P_DISABLE": "1", "TORCH_NCCL_BLOCKING_WAIT": "1", "GLOO_SOCKET_IFNAME": "ib0"}
     plain = {"LD_LIBRARY_PATH": "/opt/nccl/lib"}
-    environment = rank_environment(plain | job, Settings(), 1, 4)
-    assert environment == rank_environment(plain, Settings(), 1, 4)
-    assert (plain | {"RANK": "1", "NCCL_SOCKET_IFNAME": "lo"}).items() <= environment.items()
+    environment = rank_environment(plain | job, Settings())
+    assert environment == rank_environment(plain, Settings())
+    assert (plain | {"NCCL_SOCKET_IFNAME": "lo"}).items() <= environment.items()
 
 
 def test_ib_loopback_leaves_no_path_but_the_nics_and_takes_the_sites_tuning():
@@ -59,11 +54,4 @@ def test_ib_loopback_leaves_no_path_but_the_nics_and_takes_the_sites_tuning():
         "NCCL_NVLS_ENABLE": "0",
         "NCCL_IB_GID_INDEX": "3",
     }
-    assert expected.items() <= rank_environment({}, settings, 0, 8).items()
-
-
-def test_the_rank_script_needs_only_python_3_8_and_pytorch():
-    nodes = list(ast.walk(ast.parse(Path(SCRIPT).read_text(), feature_version=(3, 8))))
-    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    assert {module.partition(".")[0] for module in modules} - sys.stdlib_module_names == {"torch"}
+    assert expected.items() <= rank_environment({}, settings).items()

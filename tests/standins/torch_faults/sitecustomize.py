@@ -37,7 +37,9 @@ def strike():
 def on_call(frame, event, argument):
     global calls
     name, nth = POINTS[stage]
-    if frame.f_code.co_name == name and frame.f_code.co_filename.endswith(("rank.py", "distributed_c10d.py")):
+    if frame.f_code.co_name == name and frame.f_code.co_filename.endswith(
+        ("rank.py", "pytorch.py", "distributed_c10d.py")
+    ):
         calls += 1
         if calls == nth and fault == "wrong":
             frame.f_locals["self"].buffers["result"][-1] += 1
@@ -50,7 +52,7 @@ def on_event(event, arguments):
         strike()
     # Tracing would slow the import of PyTorch down, so it starts with the next stage.
     if event == "import" and arguments[0] == "torch" and stage in POINTS:
-        rank = sys.modules["__main__"].Rank
+        rank = sys.modules["checks.ranks.inside.member"].Member
         enter = rank.enter
         rank.enter = lambda self, name: (enter(self, name), sys.settrace(on_call))
 

@@ -1,4 +1,4 @@
-"""What the errors of CUDA, NCCL and PyTorch say about whose fault a failure is."""
+"""What the errors of CUDA, NCCL, cuBLAS and PyTorch say about whose fault a failure is."""
 
 import re
 from typing import NamedTuple
@@ -6,22 +6,29 @@ from typing import NamedTuple
 
 class Cause(NamedTuple):
     unfit: bool  # whether it shows that the node cannot run jobs, rather than that the check could not run
-    action: str = ""  # in place of the reason's own
+    action: str = ""  # in place of the reason's own; `Words` fills it in
 
 
-_AGAIN = ", then run healthctl check all_reduce."
+class Words(NamedTuple):
+    """What differs between checks in the advice."""
 
-OUT_OF_MEMORY = Cause(
-    False, "Free some memory, lower message_mib or raise the agent's memory limits" + _AGAIN
-)
+    check: str
+    library: str
+    size_key: str  # the setting that decides how much memory a rank takes
+    setup: str  # what to look at when the library refuses a call
+
+
+_AGAIN = ", then run healthctl check {check}."
+
+OUT_OF_MEMORY = Cause(False, "Free some memory, lower {size_key} or raise the agent's memory limits" + _AGAIN)
 BUDGET = Cause(False, "The budget ran out, and the ranks may only be slow. Give the check longer.")
 SIGNALLED = Cause(True, "Find what stopped or killed the rank" + _AGAIN)
-NO_GPU_USED = Cause(True, "Read the ranks' logs. gloo uses no GPU, so look at the host" + _AGAIN)
+NO_GPU_USED = Cause(True, "Read the ranks' logs. They use no GPU, so look at the host" + _AGAIN)
 CRASH = Cause(
     True, "The crash was on the host. Read the rank's stack in its log and look for an Xid" + _AGAIN
 )
 ALL_CRASH = Cause(
-    False, "Read the ranks' stacks in their logs, and try another build of NCCL or PyTorch" + _AGAIN
+    False, "Read the ranks' stacks in their logs, and try another build of {library} or PyTorch" + _AGAIN
 )
 SHARED_ERROR = Cause(
     True, "Several GPUs seldom break alike: check the driver, the library and its settings first" + _AGAIN
@@ -29,7 +36,6 @@ SHARED_ERROR = Cause(
 ALL_HANG = Cause(
     True, "No GPU stands out: check PCIe ACS, the IOMMU, Fabric Manager and NCCL's settings first" + _AGAIN
 )
-NETWORK = Cause(True, 'Check the NICs and their ports, and see if transport = "nvlink" passes' + _AGAIN)
 
 # The first match wins. An error that matches none counts against the GPU of a rank that alone has it.
 _SIGNATURES = {
@@ -40,12 +46,13 @@ _SIGNATURES = {
     r"MNNVL .{0,80} is available but not": Cause(
         True, "Check nvidia-imex-ctl -N and /dev/nvidia-caps-imex-channels" + _AGAIN
     ),
-    r"out.?of.?memory|MemoryError|can(no|')t allocate memory|bad_alloc": OUT_OF_MEMORY,
+    r"out.?of.?memory|MemoryError|can(no|')t allocate memory|bad_alloc|BLAS_STATUS_ALLOC_FAILED": OUT_OF_MEMORY,
     r"driver version is insufficient|Insufficient driver|driver on your system is too old|DRIVER_MISMATCH"
     r"|unsupported display driver|stub.library|COMPAT_NOT_SUPPORTED|forward compatibility|no kernel image"
     r"|named symbol not found|invalid device function|unsupported toolchain|Found no NVIDIA driver"
-    r"|Driver/library version mismatch|not supported in the installed CUDA driver|PTX JIT": Cause(
-        False, "Use a build of NCCL or PyTorch that suits this driver and GPU" + _AGAIN
+    r"|Driver/library version mismatch|not supported in the installed CUDA driver|PTX JIT"
+    r"|BLAS_STATUS_(NOT_INITIALIZED|ARCH_MISMATCH|NOT_SUPPORTED)": Cause(
+        False, "Use a build of {library} or PyTorch that suits this driver and GPU" + _AGAIN
     ),
     r"DEVICE_UNAVAILABLE|busy or unavailable|NOT_PERMITTED|operation not permitted|CUDA_ERROR_MPS_": Cause(
         False, "Check the GPUs' compute mode and this user's access to them" + _AGAIN
@@ -59,8 +66,9 @@ _SIGNATURES = {
         False, "Check what this container, virtual machine or sandbox lets CUDA do" + _AGAIN
     ),
     r"Failed to initialize any NET plugin|network \w+ not found|gave invalid (usage|argument)|ncclInvalid"
+    r"|BLAS_STATUS_INVALID_VALUE"
     r"|^(Attribute|Import|ModuleNotFound|Name|NotImplemented|Type|Value)Error": Cause(
-        False, "Check the library's version, env and, for ib_loopback, libibverbs and the ports" + _AGAIN
+        False, "Check {setup}" + _AGAIN
     ),
 }
 _ECHO = re.compile(
