@@ -23,7 +23,7 @@ class Paths(Struct, frozen=True):
 
 
 class KernelRecord(NamedTuple):
-    """A record that the kernel itself logged. `text` is unescaped, so it can hold newlines."""
+    """A record of the kernel log. `text` is unescaped, so it can hold newlines."""
 
     sequence: int
     uptime: float
@@ -31,7 +31,11 @@ class KernelRecord(NamedTuple):
 
 
 class Digest(Protocol[T_co]):
-    """Folds the kernel log into a summary whose size does not grow with the log."""
+    """Folds the kernel log into a summary whose size does not grow with the log.
+
+    Records that a program wrote to /dev/kmsg never reach `add`. A digest that wants them defines
+    `add_injected`, which is called in the same way.
+    """
 
     def add(self, record: KernelRecord) -> bool:
         """Take in a record, quickly. True voids the check's result and runs it again."""

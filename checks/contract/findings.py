@@ -29,6 +29,7 @@ class Finding(Struct, frozen=True):
     scope: Scope
     action: str
     repair: Repair = "none"
+    injected: bool = False  # a person made the evidence up as a test, so it is no part of the node's history
 
     @property
     def marker(self) -> str:

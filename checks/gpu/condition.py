@@ -7,7 +7,7 @@ from checks import Case, Finding, Metric, Reason, Sample
 from checks.gpu import reasons
 from checks.gpu.settings import Settings
 from checks.readers.nvml import Gpu
-from checks.rules.gpus import blame, gauges
+from checks.rules.gpus import blame, gauges, recovery
 from checks.rules.timers import Timers
 
 INFO = Metric("gpu_info", "Always 1; the labels identify the GPU and its driver.")
@@ -21,16 +21,6 @@ PCIE_LANES = Metric("gpu_pcie_lanes", "The current width of the PCIe link.")
 PCIE_GENERATION = Metric("gpu_pcie_generation", "The current generation of the PCIe link.")
 PCIE_REPLAYS = Metric("gpu_pcie_replays_total", "PCIe packets sent again.", "counter")
 
-# What each recovery action asks for, and whether a reset or reboot is the way to give it.
-_RECOVERIES = {
-    1: ("a reset", "reset"),
-    2: ("a reboot of the node", "reset"),
-    3: ("its peer-to-peer traffic drained", "none"),
-    4: ("a reset once its work has drained", "reset"),
-    5: ("its IMEX domain recovered", "none"),
-    6: ("a reset of its PCIe bus", "reset"),
-    7: ("a reboot of the system", "reset"),
-}
 _HARDWARE_CAUSES = {0x40: "hardware_thermal", 0x80: "power_brake", 0x8: "hardware_slowdown"}
 _SOFTWARE_THERMAL = 0x20
 _CAUSES = {**_HARDWARE_CAUSES, _SOFTWARE_THERMAL: "software_thermal", 0x4: "power_cap"}
@@ -51,9 +41,9 @@ def faults(case: Case[Settings, Any, Any], gpus: list[Gpu], timers: Timers) -> I
             findings.append(blame(reason, gpu, f"{what} for {seconds:.0f} s"))
     reported = {finding.subject for finding in findings if finding.reason != reasons.SLOWDOWN.name}
     for gpu in gpus:
-        if action := gpu.recovery_action:
-            need, repair = _RECOVERIES.get(action, (f"recovery action {action}", "reset"))
-            yield blame(reasons.RECOVERY_ACTION, gpu, f"needs {need}", repair=repair)
+        if number := gpu.recovery_action:
+            need, action, repair = recovery(number)
+            yield blame(reasons.RECOVERY_ACTION, gpu, f"needs {need}", action=action, repair=repair)
         # Beside Grace, data goes over C2C and the PCIe link can be narrow by design.
         if (width := settings.expected_pcie_width) and not gpu.c2c and (gpu.pcie_width or width) < width:
             yield blame(reasons.PCIE_WIDTH, gpu, f"has a PCIe link of x{gpu.pcie_width}, not x{width}")

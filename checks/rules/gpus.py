@@ -1,11 +1,12 @@
 """What the judges of NVML's readings have in common: whom to judge, and what to say of silence."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta, structs
 
 from checks import MISCONFIGURED, NO_RESULT, BaseSettings, Finding, Metric, Reason, Sample, Seconds, counted
+from checks.contract.findings import Repair
 from checks.contract.subjects import pci_address
 from checks.readers.nvml.readings import INIT_STEP, Gpu, Gpus, Return
 
@@ -15,6 +16,33 @@ ALL_IGNORED = "every GPU is listed under ignore"
 _SLOW_START = (
     "Enable nvidia-persistenced, or every run starts the GPUs anew. If it is on, read the kernel log."
 )
+
+_RESET = "Reset the GPU, or power-cycle the node."
+_REBOOT = "Reboot the node."
+
+
+class Recovery(NamedTuple):
+    need: str
+    action: str
+    repair: Repair = "reset"
+
+
+# By nvmlDeviceGpuRecoveryAction_t. The driver lifts 3 and 5 itself once their cause is gone (gpu.c).
+_RECOVERIES = {
+    1: Recovery("a reset", _RESET),
+    2: Recovery("a reboot of the node", _REBOOT),
+    3: Recovery("its peer-to-peer traffic drained", "End the jobs that use the GPU over NVLink.", "none"),
+    4: Recovery("a reset once its work has drained", _RESET),
+    5: Recovery("its IMEX domain recovered", "Run systemctl restart nvidia-imex.", "none"),
+    6: Recovery("a reset of its PCIe bus", _RESET),
+    7: Recovery("a reboot of the system", _REBOOT),
+}
+
+
+def recovery(number: int) -> Recovery:
+    """What a recovery action asks for. Every check takes its remedy from here, so that they agree."""
+    return _RECOVERIES.get(number, Recovery(f"recovery action {number}", _RESET))
+
 
 Address = Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]$")]
 

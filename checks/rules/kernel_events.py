@@ -65,7 +65,7 @@ class Events(Struct):
 
 class Tally:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+        self.clock = clock
         self._events: dict[Kind, Event] = {}
         self._recovered: dict[str, int] = {}
         self._records = self._last = 0
@@ -81,14 +81,14 @@ class Tally:
         if (event := self._events.get(kind)) is None:
             self._kinds[kind.status] = self._kinds.get(kind.status, 0) + 1
             self._events[kind] = Event(
-                kind, record.sequence, record.sequence, _excerpt(record), record.uptime, self._clock()
+                kind, record.sequence, record.sequence, _excerpt(record), record.uptime, self.clock()
             )
             return
         if abs(record.uptime - event.logged_at) > _INCIDENT_GAP_SECONDS:
             event.incidents += 1
             event.text = _excerpt(record)
         event.records += 1
-        event.last, event.logged_at, event.read_at = record.sequence, record.uptime, self._clock()
+        event.last, event.logged_at, event.read_at = record.sequence, record.uptime, self.clock()
 
     def recover(self, subject: str, record: KernelRecord) -> None:
         """The record says that all logged about `subject` before it is over."""

@@ -41,7 +41,7 @@ def track_offenders(
     faults: Iterable[Finding],
 ) -> list[Finding]:
     """Count the `faults` that a reset should cure in `records`. Gives a finding for each offender."""
-    failing = [fault for fault in faults if fault.subject and case.rating(fault) == "fail"]
+    failing = [f for f in faults if f.subject and not f.injected and case.rating(f) == "fail"]
     by_address = {f.subject: Identity(f.subject) for f in failing} | {gpu.address: gpu for gpu in gpus}
     for record in records:
         _locate(record, by_address)

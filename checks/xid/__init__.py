@@ -19,11 +19,12 @@ from checks import (
     Seconds,
     Skip,
     Summary,
+    counted,
 )
 from checks.readers.nvml import read_gpus
 from checks.readers.pci import nvidia_gpus
-from checks.rules.gpus import NO_GPU, GpuSettings
-from checks.rules.kernel_events import Entry, coverage, incidents
+from checks.rules.gpus import NO_GPU, GpuSettings, recovery
+from checks.rules.kernel_events import Entry, Ledger, coverage, incidents
 from checks.rules.offenders import escalate, track_offenders
 from checks.xid import reasons
 from checks.xid.digest import DriverDigest, DriverLog
@@ -32,10 +33,14 @@ from checks.xid.reasons import FALLEN_OFF_BUS, FOLLOW_ONS, SXID, XID
 
 # NVML only adds to the verdict, and it hangs on the very GPUs that log faults.
 _NVML_PATIENCE_SECONDS = 1.0
+_END_TEST = (
+    "Nothing is broken: a program wrote this record. End the test with healthctl clear xid --why TEXT."
+)
 
 
 class Settings(GpuSettings, frozen=True):
     warn_for_seconds: Seconds = 86400
+    accept_injected: bool = False
 
 
 XIDS = Metric(
@@ -86,6 +91,7 @@ def judge(case: XidCase) -> Judgement:
 
     if not (case.named or case.observation.has_gpus or memory.ledger.entries or offenders):
         yield Skip(NO_GPU)
+        yield from _injected(case, faults)
         return
     yield from escalate(offenders, [*faults, *_pending_recoveries(case, faults)])
     yield from memory.ledger.losses(case, reasons.RECORDS_LOST, case.settings.warn_for_seconds)
@@ -95,7 +101,9 @@ def judge(case: XidCase) -> Judgement:
         yield Summary(f"read {coverage(log, log.summary.found)}")
     if log.summary.quoted:
         yield Summary(f"{log.summary.quoted} with an Xid after other text did not count")
-    for (code, reason, subject), count in incidents(memory.ledger.entries).items():
+    yield from _injected(case, faults)
+    unexplained = (entry for entry in memory.ledger.entries if not memory.causes_of(entry))
+    for (code, reason, subject), count in incidents(unexplained).items():
         if code == XID.name:
             yield XIDS(count, gpu=subject, xid=reason)
         else:
@@ -105,12 +113,21 @@ def judge(case: XidCase) -> Judgement:
 def _update(case: XidCase) -> None:
     log, readings, memory = case.observation.log, case.observation.readings, case.memory
     if memory.ledger.boot_id != case.boot_id:
-        memory.recovering = {}
+        memory.recovering, memory.actions, memory.injected = {}, {}, None
     memory.ledger.take_in(case, log, log.summary.found)
+    logged = {event.kind.subject for event in log.summary.found.events if event.kind.reason == "154"}
+    memory.actions = {gpu: n for gpu, n in memory.actions.items() if gpu not in logged} | log.summary.actions
+    were_open = {entry.event.kind for entry in memory.ledger.entries if entry.open}
     memory.identify(log.summary.gpus, readings)
     for address, reading in readings.items():
-        memory.follow_recovery(address, reading, log.summary.actions.get(address))
+        memory.follow_recovery(address, reading, memory.actions.get(address))
     memory.ledger.clear(case.cleared)
+    memory.settle_echoes(were_open, log.summary.last_reset)
+    if log.summary.injected:
+        memory.injected = memory.injected or Ledger()
+        memory.injected.take_in(case, KernelLog(None), log.summary.injected.found)
+    if memory.injected:
+        memory.injected.clear(case.cleared)
 
 
 def _faults(case: XidCase) -> list[Finding]:
@@ -121,6 +138,7 @@ def _faults(case: XidCase) -> list[Finding]:
         finding
         for entry, finding in standing
         if not (_is_all_clear(entry) or case.settings.ignores(finding.subject))
+        and not any(cause.open for cause in case.memory.causes_of(entry))
         and not (finding.reason == FALLEN_OFF_BUS.name and finding.subject in lost)
     ]
     return sorted(faults, key=lambda finding: finding.reason in FOLLOW_ONS)
@@ -128,17 +146,43 @@ def _faults(case: XidCase) -> list[Finding]:
 
 def _describe(case: XidCase, entry: Entry) -> Finding:
     kind = entry.event.kind
-    remedy = reasons.remedy(kind.code, kind.reason, kind.status)
-    evidence = entry.evidence(case.observation.log.saved)
+    _, action, repair = reasons.remedy(kind.code, kind.reason, kind.status)
+    if (kind.reason, kind.status) == ("154", "fail") and kind.subject in case.memory.actions:
+        _, action, repair = recovery(case.memory.actions[kind.subject])
     if kind.code == SXID.name:
-        detail = f"NVSwitch {kind.subject}: {'fatal' if kind.status == 'fail' else 'non-fatal'} error"
+        part, what = "NVSwitch", f"{'fatal' if kind.status == 'fail' else 'non-fatal'} error"
     elif kind.reason.isdigit():
-        detail = f"GPU {kind.subject}: {reasons.HEADLINES.get(kind.reason, 'Unknown Xid')}"
+        part, what = "GPU", reasons.HEADLINES.get(kind.reason, "Unknown Xid")
     else:
-        detail = XID.reasons[kind.reason].meaning.rstrip(".")
-        detail = f"GPU {kind.subject}: {detail}" if kind.subject else detail
-    detail += f"{case.memory.identity(kind.subject).particulars}: {evidence}"
-    return Finding(kind.status, kind.code, kind.reason, kind.subject, detail, "node", *remedy[1:])
+        part, what = "GPU", XID.reasons[kind.reason].meaning.rstrip(".")
+    detail = f"{part} {kind.subject}: {what}" if kind.subject else what
+    detail += (
+        f"{case.memory.identity(kind.subject).particulars}: {entry.evidence(case.observation.log.saved)}"
+    )
+    return Finding(kind.status, kind.code, kind.reason, kind.subject, detail, "node", action, repair)
+
+
+def _injected(case: XidCase, faults: list[Finding]) -> Judgement:
+    """What programs wrote to /dev/kmsg. It counts only on request, and then asks for no repair."""
+    ledger, settings = case.memory.injected, case.settings
+    if (written := case.observation.log.summary.injected) and written.quoted:
+        yield Summary(f"{counted(written.quoted, 'injected record')} with an Xid not in the driver's form")
+    if ledger is None:
+        return
+    if settings.accept_injected:
+        real = {(fault.marker, fault.subject) for fault in faults if case.rating(fault) == "fail"}
+        for entry, finding in ledger.standing(case, lambda e: _describe(case, e), settings.warn_for_seconds):
+            hidden = (finding.marker, finding.subject) in real or settings.ignores(finding.subject)
+            if not (hidden or _is_all_clear(entry)):
+                detail = f"injected: {finding.detail}"
+                yield structs.replace(finding, detail=detail, action=_END_TEST, repair="none", injected=True)
+    elif events := [entry.event for entry in ledger.entries if entry.open]:
+        last = max(events, key=lambda event: event.last).kind
+        yield Summary(
+            f"{counted(sum(event.records for event in events), 'injected record')} did not count, the last "
+            f"{last.code}[{last.reason}]: a program wrote it to /dev/kmsg, not the driver. "
+            "To test with such records, set accept_injected = true"
+        )
 
 
 def _pending_recoveries(case: XidCase, faults: list[Finding]) -> Iterator[Finding]:
@@ -151,7 +195,9 @@ def _pending_recoveries(case: XidCase, faults: list[Finding]) -> Iterator[Findin
         told = address in failing or case.settings.ignores(address)
         if reading.recovery_action and grave and not (outdated or told):
             what = f"has recovery action {reading.recovery_action} after Xid {grave[0]}"
-            yield reasons.RECOVERY_PENDING(address, case.memory.identity(address).describe(what))
+            detail = case.memory.identity(address).describe(what)
+            _, action, repair = recovery(reading.recovery_action)
+            yield reasons.RECOVERY_PENDING(address, detail, action=action, repair=repair)
 
 
 def _is_all_clear(entry: Entry) -> bool:

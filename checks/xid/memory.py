@@ -1,15 +1,14 @@
 """What the xid check remembers: this boot's faults, which GPU is where, and faults that outlive reboots."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec import Struct, field
 
 from checks.readers.nvml.readings import Identity
-from checks.rules.kernel_events import Entry, Ledger
+from checks.rules.gpus import recovery
+from checks.rules.kernel_events import Entry, Kind, Ledger
 from checks.rules.offenders import FaultHistory
-
-# Drain P2P and Recover IMEX Domain need no reset. The driver lifts them itself, and may log nothing then.
-_SELF_LIFTING = (3, 5)
+from checks.xid.reasons import ECHOES, XID
 
 
 class Reading(Struct):
@@ -25,6 +24,35 @@ class Memory(Struct):
     gpus: dict[str, Identity] = {}  # kept, since a GPU that is lost no longer says who it is
     recovering: dict[str, float] = {}  # by GPU, an uptime at which its recovery action was set
     records: list[FaultHistory] = []
+    actions: dict[str, int] = {}  # by GPU, the last recovery action logged in this boot
+    injected: Ledger | None = None  # of records that programs wrote to /dev/kmsg
+
+    def causes_of(self, echo: Entry) -> list[Entry]:
+        """The failures, open or not, that would explain this entry if it is one of the `ECHOES`."""
+        if echo.event.kind.reason not in ECHOES:
+            return []
+        return [
+            entry
+            for entry in self.ledger.entries
+            if (kind := entry.event.kind).code == XID.name
+            and kind.status == "fail"
+            and kind.reason not in ECHOES
+            and echo.event.kind.subject in ("", kind.subject)
+            and (kind.reason != "154" or self._awaits_reset(kind.subject))
+        ]
+
+    def _awaits_reset(self, address: str) -> bool:
+        return address in self.actions and recovery(self.actions[address]).repair == "reset"
+
+    def settle_echoes(self, were_open: Collection[Kind], last_reset: int) -> None:
+        """An echo that names no GPU ends with the last of its causes, or with a reset logged after it."""
+        for echo in self.ledger.entries:
+            if echo.event.kind.reason not in ECHOES or echo.event.kind.subject:
+                continue
+            causes = self.causes_of(echo)
+            ended = echo.event.last < last_reset or any(cause.event.kind in were_open for cause in causes)
+            if ended and not any(cause.open for cause in causes):
+                echo.settle()
 
     def entries_of(self, address: str) -> list[Entry]:
         return [entry for entry in self.ledger.entries if entry.event.kind.subject == address]
@@ -47,7 +75,9 @@ class Memory(Struct):
         """An action that returns to zero ends the faults logged while it was still seen set, and no later."""
         entries = self.entries_of(address)
         set_at = self.recovering.get(address, -1.0)
-        if logged_action in _SELF_LIFTING:
+        if (
+            logged_action and recovery(logged_action).repair == "none"
+        ):  # lifted by the driver, maybe in silence
             changes = (entry.event.read_at for entry in entries if entry.event.kind.reason == "154")
             set_at = max([set_at, *changes])
         if reading.uptime <= set_at or reading.recovery_action is None:

@@ -23,7 +23,7 @@ SXID = Code(
     written_as=r"(?:.*?\bSXID(?: \([^)]*\):)?[ _-]*|(?=\d{5}\b))0*(\d{1,9})\b",
     unlisted=r"\d+",
     about_unlisted=(
-        "An error of an NVSwitch. It fails when its line says Fatal, and otherwise warns.",
+        "An error of an NVSwitch. It fails when its line says Fatal or that the switch has stopped, or else warns.",
         "Power-cycle the node if it was fatal. NVIDIA's Fabric Manager guide lists the numbers.",
     ),
 )
@@ -131,6 +131,7 @@ _CONDITIONS = {
     "94": " It fails when the line asks for a reset.",
     "154": " A change back to None ends the GPU's faults.",
     **dict.fromkeys(NVLINK5, " It fails when Fatal, and warns when Nonfatal."),
+    "149": " It fails when Fatal, and warns when Nonfatal or of sub-code 38 or 40.",
 }
 HEADLINES = {str(number): headline for numbers, _, headline in _XIDS for number in numbers}
 
@@ -157,6 +158,28 @@ API_MISMATCH = _declare(
     "A program used NVIDIA libraries of another version than the kernel module.",
     Remedy("warn", "Reboot if the driver was upgraded. Otherwise look for a container with its own libcuda."),
 )
+GPU_LOST = _declare("GPU_LOST", "The driver says that a GPU is lost, with no Xid.", POWER_CYCLE)
+RESET_REQUIRED = _declare("RESET_REQUIRED", "The driver says that a GPU needs a reset, with no Xid.", RESET)
+REBOOT_REQUIRED = _declare(
+    "REBOOT_REQUIRED",
+    "The driver's unified memory has failed for all GPUs.",
+    Remedy("fail", "Reboot the node.", "reset"),
+)
+PROBE_FAILED = _declare(
+    "PROBE_FAILED",
+    "The driver could not take over a GPU that is on the PCI bus.",
+    Remedy("warn", "Look at the gpu check. For an invalid BAR, look at the firmware's PCI memory settings."),
+)
+DRIVER_ERROR = _declare(
+    "DRIVER_ERROR",
+    "The driver logged a serious error of a GPU or its firmware, with no Xid.",
+    Remedy("warn", "Look at the gpu check, and read the lines around it with dmesg."),
+)
+NVLINK_ERROR = _declare(
+    "NVLINK_ERROR", "The driver could not bring up or recover an NVLink, with no Xid.", LINK
+)
+# The driver also says these after a fault that has a number, and most often names no GPU in them.
+ECHOES = frozenset(r.name for r in (GPU_LOST, RESET_REQUIRED, PROBE_FAILED, DRIVER_ERROR, NVLINK_ERROR))
 RECOVERY_PENDING = _declare(
     "RECOVERY_PENDING", "After an Xid that warns or was cleared, NVML asks for a recovery action.", RESET
 )
@@ -167,7 +190,7 @@ declare_overflow(SXID)
 
 SXID.reason(
     "20034",
-    "An NVSwitch link went down, often with the GPU at its other end. Any SXid fails when Fatal, or warns.",
+    "An NVSwitch link went down, often with the GPU at its other end. It fails when Fatal, or warns.",
     action=POWER_CYCLE.action,
     repair=POWER_CYCLE.repair,
 )
@@ -192,3 +215,11 @@ def remedy(code: str, name: str, status: Status) -> Remedy:
     if name in NVLINK5:
         return LINK
     return Remedy(status, _LOOK_UP)
+
+
+def mildest(number: str) -> Remedy:
+    """For an Xid that is known only by its number: the least that its line could mean."""
+    status = "warn" if number in NVLINK5 or number == "154" else default_status(number)
+    if number == "154":
+        return Remedy(status, "Look at the gpu check, which reads the recovery action.")
+    return remedy(XID.name, number, status)

@@ -7,15 +7,17 @@ from checks.rules.kernel_events import Tally
 class Ring:
     def __init__(self, bench, new_digest, observation=lambda log: log):
         self.bench, self._new_digest, self._observation = bench, new_digest, observation
-        self._records = []
+        self._records, self._injected = [], []
         self._next = 0
         self.restart()
 
-    def log(self, *texts):
+    def log(self, *texts, injected=False):
         for text in texts:
             self.bench.uptime += 0.001
             self._records.append(KernelRecord(self._next, self.bench.uptime, text))
-            self._digest.add(self._records[-1])
+            if injected:
+                self._injected.append(self._records[-1])
+            self._feed(self._records[-1])
             self._next += 1
         return self
 
@@ -30,8 +32,11 @@ class Ring:
         self._first = self._records[0].sequence if self._records else self._next
         self.lost, self.error = 0, ""
         for record in self._records:
-            self._digest.add(record)
+            self._feed(record)
         return self
+
+    def _feed(self, record):
+        (self._digest.add_injected if record in self._injected else self._digest.add)(record)
 
     def reboot(self):
         self.bench.reboot()

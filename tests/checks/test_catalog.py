@@ -25,7 +25,7 @@ JUDGE_SETTINGS = {
     "rdma": "expected_count expected_rate_gbps flap_count flap_window_seconds quiet_seconds max_errors_per_hour",
     "storage_bench": "min_write_mb_per_second min_read_mb_per_second mount",
     "vast": "expected_fstypes expected_source_pattern min_established_peers min_free_gib",
-    "xid": "ignore repeat_window_seconds warn_for_seconds",
+    "xid": "ignore repeat_window_seconds warn_for_seconds accept_injected",
 }
 ONLY_BOUNDS_TIME = re.compile(r".*_timeout_seconds|max_wait_minutes|poll_seconds")
 

@@ -103,7 +103,7 @@ def test_a_line_gets_its_status_and_names_its_gpu(gpus, text, reason, status):
     ("message", "status"),
     [("Fatal, Link 48 LTSSM Fault Up", "fail"), ("Non-fatal, Link 1 Fatal", "warn"), ("Data {0x1}", "warn")],
 )
-def test_an_sxid_fails_only_when_fatal(gpus, message, status):
+def test_an_sxid_fails_when_fatal(gpus, message, status):
     sxid = "nvidia-nvswitch1: SXid (PCI:0000:06:00.0): 22013, "
     (finding,) = gpus.log(sxid + message, sxid + "Severity 1 Engine instance 60").judge().findings
     assert (finding.marker, finding.status, finding.subject) == ("SXID_ERROR[22013]", status, "0000:06:00.0")
