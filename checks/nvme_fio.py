@@ -3,6 +3,7 @@
 import asyncio
 import errno
 from collections.abc import Mapping
+from contextlib import AsyncExitStack
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
@@ -125,10 +126,13 @@ async def probe(context: Context, settings: Settings) -> Observation:
             MISCONFIGURED("", "set devices to the /dev/disk/by-path names of the drives to read")
         )
     seen = _find(context.paths, settings.devices)
-    # One at a time: drives that share a PCIe switch would slow each other.
-    for done, drive in enumerate(seen.drives):
-        address = drive.controller.address
-        async with context.lease(f"nvme-selftest:{address}"):  # a self-test would slow it too
+    async with AsyncExitStack() as leases:
+        # A self-test would slow a drive. All leases come first, since a later BUSY would drop a fault.
+        for address in dict.fromkeys(drive.controller.address for drive in seen.drives):
+            await leases.enter_async_context(context.lease(f"nvme-selftest:{address}"))
+        # One at a time: drives that share a PCIe switch would slow each other.
+        for done, drive in enumerate(seen.drives):
+            address = drive.controller.address
             for half, pattern in enumerate((_SEQUENTIAL, _RANDOM)):
                 if context.remaining() < settings.runtime_seconds:
                     return seen

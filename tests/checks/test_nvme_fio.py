@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from checks import Outcome
+from checks import BUSY, Outcome, Paths, ProbeError
+from checks.contract.inline import InlineContext
 from checks.nvme_fio import CHECK, Drive, Observation
 from checks.readers import fio
 from checks.readers.nvme.controllers import Controller
@@ -102,3 +103,21 @@ def test_it_never_picks_a_drive_itself(node):
     assert markers(node.check("nvme_fio")) == ["CHECK_ERROR[MISCONFIGURED]"]
     refused = node.healthctl("check", "nvme_fio", "--set", 'devices=["/dev/nvme0n1"]')
     assert (refused.returncode, "by-path" in refused.stderr, tool.calls()) == (3, True, [])
+
+
+def test_a_busy_drive_is_noticed_before_another_is_read_so_that_no_fault_is_dropped(node, monkeypatch):
+    drives, tool = install_drives(node, 2), Tool(node, "fio")
+    tool.answer(fio_report(error=errno.EIO))
+    monkeypatch.setenv("PATH", node.env["PATH"])
+    bench = Bench(CHECK, devices=[drive.by_path for drive in drives], runtime_seconds=1)
+    paths, lease = Paths(sysfs=str(node.sysfs), devfs=str(node.devfs)), InlineContext.lease
+
+    def second_is_taken(context, resource):
+        if resource.endswith(drives[1].address):
+            raise ProbeError(BUSY(resource, "a self-test has it"))
+        return lease(context, resource)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(InlineContext, "lease", second_is_taken)
+        assert ([finding.reason for finding in bench.run(paths).findings], tool.calls()) == (["BUSY"], [])
+    assert [finding.reason for finding in bench.run(paths).findings] == ["READ_ERROR"] * 2
