@@ -142,12 +142,14 @@ def judge(case: Case[Settings, Observation, None]) -> Judgement:
     if outcome is None:
         yield NO_RESULT(path, f"{path} was not measured, since its mount is not ready")
         return
-    load, rates = outcome.result(path), []
+    load, rates = outcome.value or Load(""), []
     for direction, floor, slow in (
         ("write", settings.min_write_mb_per_second, SLOW_WRITE),
         ("read", settings.min_read_mb_per_second, SLOW_READ),
     ):
-        phase = load.phases[direction]
+        if not (phase := load.phases.get(direction)):
+            yield outcome.failure(path)  # after what the earlier phase showed
+            return
         measured = tools.measurement(load.tool, direction, phase)
         if not measured or measured.moved_bytes < settings.threads * settings.file_mib * MIB:
             reason = IO_ERROR if tools.transfer_failed(phase) else NO_RESULT

@@ -43,19 +43,26 @@ def run(step: Step, order: Order) -> Load:
     for direction in ("write", "read"):
         step(direction, load)
         table = os.memfd_create("csv", 0)
-        done = subprocess.run(
-            tools.command(load.tool, direction, files, order.file_mib, f"/proc/self/fd/{table}"),
-            close_fds=False,  # it needs the files, and keeps our leases if it gets stuck
-            capture_output=True,
-            text=True,
-            errors="replace",
-            env=os.environ | {"LC_ALL": "C"},
-        )
+        command = tools.command(load.tool, direction, files, order.file_mib, f"/proc/self/fd/{table}")
+        done = _execute(command)
+        if done.returncode and "unrecognised option '--jsonfile" in done.stdout + done.stderr:
+            done = _execute([word for word in command if word != tools.NO_JSON_FILE])
         rows = os.pread(table, MIB, 0).decode(errors="replace")
         load.phases[direction] = Phase(done.returncode, done.stdout[:MIB], done.stderr[: 1 << 16], rows)
         if done.returncode:
             break
     return load
+
+
+def _execute(command: list[str]) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command,
+        close_fds=False,  # it needs the files, and keeps our leases if it gets stuck
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env=os.environ | {"LC_ALL": "C"},
+    )
 
 
 def _choose(tool: str) -> str:

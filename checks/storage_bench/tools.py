@@ -10,6 +10,7 @@ from checks.readers import fio
 
 MIB = 1 << 20
 BLOCK_MIB = 4
+NO_JSON_FILE = f"--jsonfile={os.devnull}"  # elbencho knows the option from 3.0.27
 
 
 class Phase(Struct, frozen=True):
@@ -30,6 +31,7 @@ def command(tool: str, direction: str, files: list[str], file_mib: int, table_fi
     if tool == "elbencho":
         return [
             *("elbencho", f"--{direction}", "--direct", "--nolive", "--csvfile", table_file),
+            *("--resfile", os.devnull, NO_JSON_FILE),  # or 3.1.3 and later keep results in /var/tmp
             *("--threads", str(len(files)), "--size", f"{file_mib}M", "--block", f"{BLOCK_MIB}M", *files),
         ]
     return [

@@ -39,6 +39,7 @@ def at(mb_per_second, **more):
         (READY, by_fio(Phase(1, stderr="fio: io_u error: Disk quota exceeded")), "error", ["NO_RESULT"]),
         (READY, by_fio(at(9000), at(9000, moved=4096)), "error", ["NO_RESULT"]),
         (READY, Outcome("timeout"), "error", ["TIMEOUT"]),
+        (READY, Outcome("timeout", by_fio(at(999)).value), "fail", ["SLOW_WRITE", "TIMEOUT"]),
         (HUNG, Outcome("timeout"), "fail", ["HUNG"]),
     ],
 )
@@ -86,6 +87,18 @@ def test_it_prefers_elbencho_and_leaves_no_file(node):
     )
     assert sum(file.startswith(f"{share.path}/new/bench/") for file in elbencho.files()) == 4
     assert list((share.path / "new/bench").iterdir()) == []
+    assert all("--resfile /dev/null --jsonfile=/dev/null" in " ".join(call) for call in elbencho.calls())
+
+
+def test_an_elbencho_that_has_no_json_results_still_runs(node):
+    share, elbencho = Share(node), Tool(node, "elbencho")
+    answer = elbencho.program.with_suffix(".answer")
+    refusal = (
+        """case $* in *--jsonfile*) echo "unrecognised option '--jsonfile=/dev/null'" >&2; exit 1 ;; esac\n"""
+    )
+    answer.write_text(refusal + answer.read_text())
+    configure(node, share, share.path / "bench")
+    assert node.check("storage_bench")["status"] == "pass"
 
 
 @pytest.mark.parametrize("fault", ["NOT_MOUNTED", "WRONG_FILESYSTEM", "elsewhere"])
