@@ -20,6 +20,8 @@ from checks.vast.visit import LOCAL_STAGES, Visit, count_peers, visit
 GIB = 1 << 30
 _RECOUNT_SECONDS = 0.4
 _OUT_OF_RESOURCES = ("EMFILE", "ENFILE", "ENOMEM")  # the probe's own, which says nothing of the mount
+# The server's answers to a read-only export, an unexport, a folder's mode or a folder that it has lost.
+_REFUSALS = ("EROFS", "EACCES", "EPERM", "ESTALE", "ENOENT", "ENOTDIR", "EREMOTEIO")
 
 FREE = Metric("vast_free_bytes", "Space that the probe's user can still take.")
 SIZE = Metric("vast_size_bytes", "Size of the share.")
@@ -87,6 +89,8 @@ def judge(case: Case[Settings, Observation, None]) -> Judgement:
 def _unfinished(settings: Settings, seen: Visit, outcome: Outcome[None], allowed: float) -> Judgement:
     path = settings.point
     if not outcome.hung or outcome.step in LOCAL_STAGES:
+        if seen.mount and seen.failure and not identify(settings, seen.point, seen.mount):
+            yield from _use(settings, seen, seen.mount)  # what was seen before the probe broke still stands
         yield outcome.failure(path)
         return
     # A dead server's sockets stay established for minutes, so only unanswered connects point at the network.
@@ -115,7 +119,9 @@ def _use(settings: Settings, seen: Visit, mount: Mount) -> list[Finding]:
         squashed = failure.errno in ("EACCES", "EPERM") and seen.user == "root"
         hint = "; root may be squashed, so set probe_user" if squashed else ""
         what = f"{failure.stage} as {seen.user} failed on {path}: {failure.text} ({failure.errno})"
-        findings.append(reason(path, what + hint))
+        ours = failure.local or (failure.errno == "EROFS" and mount.read_only)
+        scope = "shared" if failure.errno in _REFUSALS and not ours else reason.scope
+        findings.append(reason(path, what + hint, scope=scope))
     if seen.free is not None and seen.free < settings.min_free_gib * GIB:
         findings.append(
             NO_SPACE(path, f"{path} has {seen.free / GIB:.1f} GiB free, below {settings.min_free_gib:g}")

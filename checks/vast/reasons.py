@@ -21,7 +21,8 @@ TRANSPORT_DEGRADED = CODE.reason(
 )
 NOT_USABLE = CODE.reason(
     "NOT_USABLE",
-    "The job user cannot create, write, sync, read back and delete a file, or the mount is read-only or stale.",
+    "The job user cannot create, write, sync, read back and delete a file, or the mount is read-only or stale. "
+    "The scope is shared where the server refused.",
     action="Check the export's and the folder's permissions for probe_user. Remount if it is stale or read-only.",
 )
 NO_SPACE = CODE.reason(

@@ -26,6 +26,7 @@ class Failure(Struct):
     stage: str
     errno: str
     text: str
+    local: bool = False  # a folder above the mount point stood in the way
 
 
 class Visit(Struct):
@@ -85,7 +86,9 @@ class _Visitor:
             if self.holding(seen.point) == seen.mount:
                 self.use(root)
         except OSError as error:
-            seen.failure = Failure(self.stage, errno.errorcode.get(error.errno or 0, ""), str(error.strerror))
+            name = errno.errorcode.get(error.errno or 0, "")
+            local = root is None and not os.access(os.path.dirname(settings.point), os.X_OK)
+            seen.failure = Failure(self.stage, name, str(error.strerror), local)
         if root is not None:
             before, after = seen.mount, self.holding(seen.point)
             seen.replaced = not (before and after and (before.id, before.device) == (after.id, after.device))

@@ -112,6 +112,10 @@ def test_a_broken_table_or_an_unknown_user_is_no_verdict_on_the_storage(node):
         ({"end": "timeout", "seen": {"peers": Peers(syn_sent=2)}}, ["TRANSPORT_DEGRADED", "HUNG"]),
         ({"end": "timeout", "step": "user lookup"}, ["TIMEOUT"]),
         ({"end": "crashed"}, ["CRASHED"]),
+        (
+            {"end": "timeout", "step": "peer count", "seen": {"failure": Failure("create", "EROFS", "")}},
+            ["NOT_USABLE", "TIMEOUT"],
+        ),
         ({"seen": {"free": None}}, ["NO_RESULT"]),
     ],
 )
@@ -265,3 +269,50 @@ def test_captured_transports(samples, node):
     for name, expected in [("vastnfs_v3_tcp_16_lanes", []), ("v3_rdma_16_lanes", ["NOT_USABLE"])]:
         mountinfo = table(re.search(r"opts:\s+(\S+)", read(f"{name}.mountstats").decode())[1])
         assert reasons(judge(mountinfo, "/vast", seen={"peers": count(node, mountinfo)})) == expected
+
+
+@pytest.mark.parametrize(
+    ("failure", "scope"),
+    [
+        (Failure("create", "EROFS", ""), "shared"),
+        (Failure("create", "EACCES", ""), "shared"),
+        (Failure("open", "EACCES", ""), "shared"),
+        (Failure("statvfs", "ESTALE", ""), "shared"),
+        (Failure("open", "EACCES", "", local=True), "node"),
+        (Failure("read back", "EIO", ""), "node"),
+    ],
+)
+def test_what_the_server_refuses_is_shared(failure, scope):
+    (finding,) = judge(table(), "/vast", seen={"failure": failure}).findings
+    assert (finding.reason, finding.scope) == ("NOT_USABLE", scope)
+
+
+def test_a_share_that_is_mounted_read_only_is_the_nodes_doing():
+    mounted = table().replace(b"/vast rw", b"/vast ro")
+    verdict = judge(mounted, "/vast", seen={"failure": Failure("create", "EROFS", "")})
+    assert {(finding.reason, finding.scope) for finding in verdict.findings} == {("NOT_USABLE", "node")}
+
+
+def test_peers_over_rdma_are_the_connected_transports_of_this_mount(node):
+    mounted = table("rw,proto=rdma,remoteports=192.0.2.1-192.0.2.4,addr=192.0.2.1")
+    assert count(node, mounted).uncounted
+    for number, (switch, protocol, address, state) in enumerate(
+        [
+            (0, "rdma", "192.0.2.1", " CONNECTED   BOUND       "),
+            (0, "rdma", "192.0.2.1", "LOCKED CONNECTED   BOUND       "),
+            (1, "rdma", "192.0.2.2", " CONNECTED   BOUND       "),
+            (1, "rdma", "192.0.2.3", "  CONNECTING  BOUND       "),
+            (1, "rdma", "192.0.2.4", "CLOSED"),
+            (2, "tcp", "192.0.2.4", " CONNECTED   BOUND       "),
+            (3, "rdma", "192.0.2.9", " CONNECTED   BOUND       "),
+            (4, "local", "/run/rpcbind.sock", " CONNECTED   BOUND       "),
+        ]
+    ):
+        folder = f"sys/kernel/sunrpc/xprt-switches/switch-{switch}/xprt-{number}-{protocol}"
+        node.write(f"{folder}/dstaddr", f"{address}\n\0")
+        node.write(f"{folder}/xprt_state", f"state={state}\n\0")
+    found = count(node, mounted)
+    assert found == Peers(peers=2, established=3, syn_sent=1, port=20049)
+    assert reasons(judge(mounted, "/vast", seen={"peers": found}, min_established_peers=3)) == [
+        "TRANSPORT_DEGRADED"
+    ]

@@ -99,7 +99,9 @@ def test_each_fault_gets_its_reason_and_passes_once_healed(guest, nfs, watch, ve
     for name, (reason, detail, fault, cure) in FAULTS.items():
         print(name)
         guest.run(fault.format(version=version, address=address))
-        assert_fails(probe(), reason, detail)
+        assert_fails(result := probe(), reason, detail)
+        if reason == "NOT_USABLE":
+            assert result["findings"][0]["scope"] == ("node" if name == "mounted read-only" else "shared")
         guest.run(cure)
         assert_passes(probe())
     assert files_in(guest) == []
