@@ -19,30 +19,45 @@ NOISE = re.compile("\x1b\\[[0-9;?]*[A-Za-z]|[\x00\x1e\ufeff]")
 _KMSG = re.compile(r"([0-9]{1,4}),[0-9]{1,20},([0-9]{1,20})(?:,[^;]*)?;(.*)")
 _KMSG_ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
 
-_LEVEL = "(?:emerg|alert|crit|err|error|warn|warning|notice|info|debug)"
+_LEVEL = "(?:emerg|emergency|alert|crit|critical|err|error|warn|warning|notice|info|debug)"
 _FACILITY = "kern|user|mail|daemon|auth|syslog|lpr|news|uucp|cron|authpriv|ftp|local[0-7]"
 # [   12.345678], [Sun Feb 23 16:24:18 2025], [  +0.000844], [Feb23 16:24], and the caller, [ T1946].
 _BRACKET = r"\[(?:[^\[\]]{0,40}[0-9][.:][0-9][^\[\]]{0,40}|[ ]*[TC][0-9]+)\]:?"
 _CLOCK = r"[0-9]{1,2}:[0-9]{2}:[0-9]{2}(?P<fraction>[.,][0-9]+)?(?:Z|[+-][0-9]{2}:?[0-9]{2})?"
-# A header may follow a date in any language, or a label from grep or pdsh. Neither holds [, ( or =.
+# Not any word in capitals, since a message can start with EDAC or XFS.
+_ZONE = r"[A-Z]{1,4}T|UTC|MSK|WIB|WITA|[AP]M|[+-]?[0-9]{2,4}"
+# A header may follow a date in any language, or a label from grep, pdsh or kubectl. Past its first word,
+# neither holds [, ( or =.
 _HEADER = re.compile(
-    rf"""[^\[(=]{{0,200}}?(?:
+    rf"""(?P<label>(?:(?!{_BRACKET})\[[^\s\[\]]{{1,200}}\])?[^\[(=]{{0,200}}?)(?:
         <(?P<priority>[0-9]{{1,3}})>
       | \b(?P<facility>{_FACILITY})\ *:\ *{_LEVEL}\ *:\ *
       | (?P<bracket>(?={_BRACKET}))
-      | (?:(?<!\S)|(?<=[0-9]T)){_CLOCK}(?:\ (?:[A-Z]{{2,5}}|[+-]?[0-9]{{2,4}})(?=\ )){{0,2}}:?\s+
+      | (?P<cut>^[0-9]{{1,9}}\.[0-9]{{6}}\]\ ?)
+      | (?:(?<!\S)|(?<=[0-9]T)){_CLOCK}(?:\ (?:{_ZONE})(?=\ )){{0,2}}:?\s+(?:\|\ )?
       | (?P<epoch>^[0-9]{{10}}\.[0-9]{{6}}\ )
-      | (?P<tag>(?<!\S)(?=kernel:\ ))
+      | (?P<tag>(?<!\S)(?=kernel:))
     )""",
     re.VERBOSE,
 )
+# In a log with no headers, these show that the message has begun. A task's or a file's name may follow.
+_MESSAGE = re.compile(
+    r"NVRM: |[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]: |INFO: task |SIGBUS to |MCE: Killing |[0-9]s! | '"
+)
+# With no header behind it, a label is known by its form alone: quote marks, a line's or a task's number, or
+# a numbered host. Drivers put numbered names in the same place.
+_BARE_LABEL = re.compile(r"(?:> )*(?:[0-9]+: ?|(?!nvme[0-9]|nvidia-)[a-z][a-z.-]*[0-9][a-z0-9.-]*: )?")
 _STAMPS = re.compile(rf"(?:{_BRACKET}\s*){{0,3}}")
 _UPTIME = re.compile(r"\[ *([0-9]{1,9}\.[0-9]+)[ \]]")
-# With or without the host, with BusyBox's kern.warn, or in the fields of RFC 5424.
+# With or without the host, with a level such as kern.warn or !WARNING |, or in the fields of RFC 5424.
 _KERNEL_TAG = re.compile(
-    r"(?:(?P<host>[^\s\[]*[^\s:]) )?(?:kern\.\w+ )?kernel(?:(?:\[0\])?:| - - -)(?:\s+|$)"
+    rf"(?:(?P<host>[^\s\[]*[^\s:])\s+)?(?:[!<\[]?(?:kern\.\w+|(?i:{_LEVEL}))[>\]]?\s+)?(?:\| +)?"
+    r"kernel(?:(?:\[0\])?:| - - -)\s*"
 )
-_OTHER_TAG = re.compile(r"(?:[^\s:]+ ){1,2}[^\s:]+: |\S+\[[0-9]+\]: |\S+ \S+ \S+ - ")
+# Another program's tag. Without a process id it needs a host that no message starts like, as nvme nvme0: does.
+_OTHER_TAG = re.compile(
+    r"(?:[^\s:]+ ){0,2}[^\s:]+\[[0-9]+\]: |[A-Za-z.-]+[0-9][A-Za-z0-9.-]* (?:\w+\.\w+ )?[\w-]+: |\S+ \S+ [0-9-]+ - "
+)
 
 
 def tidy(line: str) -> str:
@@ -64,16 +79,16 @@ class _Headers:
         self._host = ""
 
     def strip(self, line: str) -> _Line:
-        if not (header := _HEADER.match(line)):
-            return _Line(line, has_header=False)
+        if not (header := _header(line)):
+            return _Line(_BARE_LABEL.sub("", line, count=1), has_header=False)
         if header["priority"] or header["facility"]:
             if int(header["priority"] or 0) > 7 or header["facility"] not in (None, "kern"):
                 return _Line(None)
             line = line[header.end() :]
-            header = _HEADER.match(line)
+            header = _header(line)
             if not header or header["priority"] or header["facility"]:
                 return _Line(line)
-        dated = header["bracket"] is None and header["tag"] is None
+        dated = all(header[kind] is None for kind in ("bracket", "cut", "tag"))
         uptime, text = _without_stamps(line[header.end() :])
         if tag := _KERNEL_TAG.match(text):
             self._tagged |= dated
@@ -85,6 +100,11 @@ class _Headers:
         if dated and not (header["fraction"] or "").startswith(","):
             return _Line(None if self._tagged or _OTHER_TAG.match(text) else text, uptime)
         return _Line(None if self._host and text.startswith(self._host + " ") else text, uptime)
+
+
+def _header(line: str) -> re.Match[str] | None:
+    header = _HEADER.match(line)
+    return None if not header or _MESSAGE.search(header["label"]) else header
 
 
 def _without_stamps(text: str) -> tuple[float, str]:
@@ -115,7 +135,7 @@ def parse(lines: Iterable[tuple[int, str]]) -> Iterator[KernelRecord]:
             continue
         if record:
             yield record
-        kmsg = _KMSG.fullmatch(body)
+        kmsg = _KMSG.fullmatch(_BARE_LABEL.sub("", body, count=1))
         raw = kmsg is not None
         text, uptime, has_header = _from_kmsg(kmsg) if kmsg else headers.strip(body)
         record = KernelRecord(number, uptime, text[:MAX_RECORD]) if text else None

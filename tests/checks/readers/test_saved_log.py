@@ -66,12 +66,26 @@ KERNEL_HEADERS = [
     "812:[   12.345678] ",
     "> [   12.345678] ",
     "\x1b[32m[   12.345678] \x1b[0m",
+    "2025-03-05T13:09:36.192+00:00 gpu001  !WARNING | kernel: ",
+    "May 27 16:50:10 gpu001 [err] kernel: ",
+    "5/27/2025 4:50:10 PM gpu001 kernel: ",
+    "[pod/gpu-agent/log] [   12.345678] ",
+    "gpu001: 4,1227,437812449932,-;",
+    "12.345678] ",
+    " kernel:[   12.345678] ",
+    " kernel:",
+    "[T54990] ",
 ]
 
 
-@pytest.mark.parametrize(
-    "header", [*KERNEL_HEADERS, "", "    ", "kernel: ", "kern  :warn  : ", "<4>", "2025-01-21 04:41:44.283\t"]
-)
+# With these, a log does not show where a record starts or who wrote it.
+WEAK_HEADERS = [
+    *("", "    ", "kernel: ", "kern  :warn  : ", "<4>", "gpu001: ", "812:", "3: ", "> "),
+    *("2025-01-21 04:41:44.283\t", "2025-01-21T04:41:44.283302Z ", "May 27 16:50:10 "),
+]
+
+
+@pytest.mark.parametrize("header", KERNEL_HEADERS + WEAK_HEADERS)
 def test_the_header_comes_off(texts, header):
     assert texts(f"{header}{XID}\n") == [XID]
 
