@@ -36,6 +36,11 @@ class Settings(BaseSettings, frozen=True):
     min_free_gib: Annotated[float, Meta(ge=0)] = 0
     min_free_inodes_percent: Percent = 1
 
+    @property
+    def watched_paths(self) -> tuple[str, ...]:
+        """For the kernel check."""
+        return self.paths or ()
+
 
 CODE = Code("DISK_UNHEALTHY")
 MISSING = CODE.reason(
@@ -53,6 +58,11 @@ READ_ONLY = CODE.reason(
     "The file system is read-only, as the kernel makes it after an error.",
     action="Look for the cause in dmesg, check the file system, then mount it read-write.",
 )
+SHUT_DOWN = CODE.reason(
+    "SHUT_DOWN",
+    "The file system has shut down after an error, and refuses all I/O.",
+    action="Look for the cause in dmesg, then unmount the file system, repair it and mount it again.",
+)
 
 FREE = Metric("disk_free_bytes", "Space that an ordinary user can still take.")
 SIZE = Metric("disk_size_bytes", "Size of the file system.")
@@ -67,6 +77,7 @@ class Usage(Struct):
     free_inodes: int = 0
     inodes: int = 0
     aborted: bool = False
+    shut_down: bool = False
 
 
 class Memory(Struct):
@@ -84,10 +95,22 @@ def measure(step: Step, place: tuple[str, Paths]) -> Usage:
             raise ProbeError(NO_RESULT(path, f"cannot look at {path}: {error.strerror}")) from None
         return Usage(error=str(error.strerror))
     mount = mount_holding(read_table(paths.procfs), os.path.realpath(path))
+    if mount and mount.fstype in ("xfs", "ext4") and _has_shut_down(step, path):
+        return Usage(mount=mount, shut_down=True)
     if mount and mount.fstype == "ext4" and _has_aborted(step, path, mount, paths.sysfs):
         return Usage(mount=mount, aborted=True)
     block = found.f_frsize
     return Usage("", mount, found.f_bavail * block, found.f_blocks * block, found.f_favail, found.f_files)
+
+
+def _has_shut_down(step: Step, path: str) -> bool:
+    """The table and statvfs show nothing, but xfs_attr_get and ext4_xattr_get give EIO at once."""
+    step("getxattr")
+    try:
+        os.getxattr(path, "security.healthctl")  # reading this namespace needs no permission
+    except OSError as error:
+        return error.errno == errno.EIO
+    return False
 
 
 def _has_aborted(step: Step, path: str, mount: Mount, sysfs: str) -> bool:
@@ -119,6 +142,8 @@ def judge(case: Case[Settings, dict[str, Outcome[Usage]], Memory]) -> Judgement:
             yield outcome.failure(path)
         elif usage.error:
             yield MISSING(path, f"{path}: {usage.error}")
+        elif usage.mount and usage.shut_down:
+            yield SHUT_DOWN(path, f"{path} ({usage.mount.fstype} on {usage.mount.source}) has shut down")
         elif usage.mount and (usage.mount.read_only or usage.aborted):
             yield from _judge_read_only(case, path, usage.mount)
         else:

@@ -56,5 +56,10 @@ class Settings(BaseSettings, frozen=True):
             if versions is not None and not versions:
                 raise ValueError(f"{key} is empty, so no version could match it")
 
+    @property
+    def watched_paths(self) -> list[str]:
+        """For the kernel check."""
+        return [mount.path for mount in self.required_mounts()]
+
     def required_mounts(self) -> list[RequiredMount]:
         return [RequiredMount(mount) if isinstance(mount, str) else mount for mount in self.mounts]

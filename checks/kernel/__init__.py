@@ -1,121 +1,96 @@
 """Faults of the host that the kernel logs, and a site's own messages."""
 
+import contextlib
+import os
 import re
-from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import structs
 
 from checks import (
     NO_RESULT,
-    BaseSettings,
     Case,
     Check,
     Context,
     Finding,
     Judgement,
     KernelLog,
-    KernelRecord,
     Metric,
+    Paths,
     Reason,
     Remember,
-    Seconds,
     Skip,
     Summary,
-    require_pattern,
 )
-from checks.kernel.reasons import CODE, RECORDS_LOST
-from checks.kernel.rules import NFS_IS_BACK, classify
-from checks.rules.kernel_events import Entry, Events, Kind, Ledger, Tally, coverage, incidents
-
-_MAX_SUBJECT = 100
-
-
-class Pattern(BaseSettings, frozen=True):
-    """A site's own rule. A group named `subject` says what the record is about."""
-
-    reason: Annotated[str, Meta(pattern=r"^[A-Z][A-Z0-9_]*\Z")]
-    pattern: Annotated[str, Meta(min_length=1)]
-    status: Literal["pass", "warn", "fail"] = "warn"
-    scope: Literal["node", "shared"] = "node"
-    action: str = "Read the kernel log with dmesg."
-
-    def __post_init__(self) -> None:
-        require_pattern("pattern", self.pattern)
-        if self.reason in CODE.reasons:
-            raise ValueError(f"reason {self.reason} is built in; choose another name")
-
-
-class Settings(BaseSettings, frozen=True):
-    patterns: tuple[Pattern, ...] = ()
-    ignore: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
-    warn_for_seconds: Seconds = 86400
-
-    def __post_init__(self) -> None:
-        for pattern in self.ignore:
-            require_pattern("ignore", pattern)
-        names = [rule.reason for rule in self.patterns]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise ValueError(f"patterns has reason {twice} twice; join the two patterns with |")
-
+from checks.kernel.digest import HostDigest, recovery_key
+from checks.kernel.reasons import CODE, FILESYSTEM_DOWN, NVME_DISABLED, RECORDS_LOST
+from checks.kernel.settings import Settings, complete
+from checks.readers.mounts import MountTableError, mount_holding, read_table
+from checks.readers.nvme.controllers import list_controllers
+from checks.rules.kernel_events import Entry, Events, Ledger, coverage, incidents
 
 FAULTS = Metric("kernel_faults_total", "Faults in this boot's kernel log; a burst counts once.", "counter")
 
 
-class HostDigest:
-    def __init__(self, settings: Settings, tally: Tally | None = None) -> None:
-        self._tally = tally or Tally()
-        self._own = [(rule, re.compile(rule.pattern)) for rule in settings.patterns]
-        self._ignore = [re.compile(pattern) for pattern in settings.ignore]
+class Observation(KernelLog[Events]):
+    """With what the node says of the devices in the log. A saved log is not about this node."""
 
-    def add(self, record: KernelRecord) -> bool:
-        self._tally.see(record)
-        if back := NFS_IS_BACK.match(record.text):
-            self._tally.recover(back[1], record)
-            return True
-        kind = self._kind(record.text)
-        if kind is None or any(pattern.search(record.text) for pattern in self._ignore):
-            return False
-        self._tally.count(kind, record)
-        return True
-
-    def summary(self) -> Events:
-        return self._tally.summary()
-
-    def _kind(self, text: str) -> Kind | None:
-        for rule, pattern in self._own:
-            if match := pattern.search(text):
-                subject = match.groupdict().get("subject") or ""
-                return Kind(CODE.name, rule.reason, subject[:_MAX_SUBJECT], rule.status)
-        if known := classify(text):
-            reason, subject = known
-            return Kind(CODE.name, reason.name, subject, reason.status)
-        return None
+    watched: dict[str, str] = {}  # by block device, a watched path on it
+    volumes: list[str] = []  # NVMe controllers that are no drives of this node
 
 
-async def probe(context: Context, settings: Settings) -> KernelLog[Events]:
-    return await context.kernel_log(lambda: HostDigest(settings))
+async def probe(context: Context, settings: Settings) -> Observation:
+    log = await context.kernel_log(lambda: HostDigest(settings))
+    seen = Observation(*structs.astuple(log))
+    logged = set() if log.saved else {event.kind.reason for event in log.summary.events}
+    if FILESYSTEM_DOWN.name in logged:
+        seen.watched = _devices(context.paths, ("/",) if settings.paths is None else settings.paths)
+    if NVME_DISABLED.name in logged:
+        seen.volumes = [each.name for each in list_controllers(context.paths.sysfs) if not each.local]
+    return seen
 
 
-def judge(case: Case[Settings, KernelLog[Events], Ledger]) -> Judgement:
+def _devices(paths: Paths, watched: tuple[str, ...]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    with contextlib.suppress(MountTableError):
+        table = read_table(paths.procfs)
+        for path in watched:
+            if mount := mount_holding(table, path):
+                # The log says dm-4 where the table says /dev/mapper/NAME. Btrfs has no device number.
+                for name in (os.path.realpath(f"{paths.sysfs}/dev/block/{mount.device}"), mount.source):
+                    found.setdefault(os.path.basename(name), path)
+    return found
+
+
+def judge(case: Case[Settings, Observation, Ledger]) -> Judgement:
     log, ledger, settings = case.observation, case.memory, case.settings
-    reasons = CODE.reasons | {
+    own = {
         rule.reason: Reason(CODE.name, rule.reason, "", rule.action, rule.status, rule.scope)
         for rule in settings.patterns
     }
 
     def still_wanted(entry: Entry) -> bool:
         ignored = any(re.search(pattern, entry.event.text) for pattern in settings.ignore)
-        return entry.event.kind.reason in reasons and not ignored
+        return (entry.event.kind.reason in own or entry.event.kind.reason in CODE.reasons) and not ignored
 
     def describe(entry: Entry) -> Finding:
-        kind = entry.event.kind
-        reason = reasons[kind.reason]
-        status = kind.status if kind.reason in CODE.reasons else reason.status
-        return reason(kind.subject, entry.evidence(log.saved), status=status)
+        kind, evidence = entry.event.kind, entry.evidence(log.saved)
+        if kind.reason in own:
+            return own[kind.reason](kind.subject, evidence)
+        reason = CODE.reasons[kind.reason]
+        if reason is FILESYSTEM_DOWN and (path := log.watched.get(kind.subject)):
+            return reason(kind.subject, f"{path} is on {kind.subject}: {evidence}", status="fail")
+        if reason is NVME_DISABLED and (kind.status == "warn" or kind.subject in log.volumes):
+            detail, action = f"{kind.subject} is a cloud volume: {evidence}", "Attach the volume again."
+            return reason(kind.subject, detail, status="warn", action=action, repair="none")
+        return reason(kind.subject, evidence, status=kind.status)
 
     # The settings may have changed since these were remembered.
     ledger.entries = list(filter(still_wanted, ledger.entries))
     ledger.take_in(case, log, log.summary)
+    for entry in ledger.entries:
+        kind = entry.event.kind
+        if entry.event.last < log.summary.recovered.get(recovery_key(kind.reason, kind.subject), -1):
+            entry.settle()
     ledger.clear(case.cleared)
     yield Remember(ledger)
 
@@ -134,7 +109,7 @@ def judge(case: Case[Settings, KernelLog[Events], Ledger]) -> Judgement:
 
 
 CHECK = Check(
-    description="Memory, PCIe, disk, network and lockup faults in the kernel log.",
+    description="Memory, PCIe, disk, network, lockup and AMD or Intel GPU faults in the kernel log.",
     settings=Settings,
     codes=(CODE,),
     probe=probe,
@@ -142,7 +117,8 @@ CHECK = Check(
     memory=Ledger,
     autodetect=True,
     part="device",
-    probe_settings=("patterns", "ignore"),
+    complete=complete,
+    probe_settings=("patterns", "ignore", "paths"),
     markers_for=lambda settings: [f"{CODE.name}[{pattern.reason}]" for pattern in settings.patterns],
     reads_kernel_log=True,
 )

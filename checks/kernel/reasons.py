@@ -41,7 +41,7 @@ PCIE_ERROR = _warning(
 )
 NVME_DISABLED = CODE.reason(
     "NVME_DISABLED",
-    "The kernel gave up on an NVMe controller that did not come back from a reset.",
+    "The kernel gave up on an NVMe controller that did not come back from a reset. A cloud volume only warns.",
     action="Power-cycle the node. If the drive stays away, replace it.",
     repair="reset",
 )
@@ -61,7 +61,7 @@ FILESYSTEM_ERROR = _warning(
 )
 FILESYSTEM_DOWN = _warning(
     "FILESYSTEM_DOWN",
-    "A local file system shut down or became read-only after an error.",
+    "A local file system shut down or became read-only after an error. It fails if it holds a watched path.",
     "Look at the drive, then unmount the file system and repair it.",
 )
 NIC_FIRMWARE = _warning(
@@ -97,3 +97,64 @@ NFS_NOT_RESPONDING = CODE.reason(
 )
 RECORDS_LOST = declare_loss(CODE)
 declare_overflow(CODE)
+
+# A site's pattern may not take one of these names. It may take any below, which came after sites could.
+RESERVED = frozenset(CODE.reasons)
+
+NVIDIA_OOPS = CODE.reason(
+    "NVIDIA_OOPS",
+    "The kernel crashed inside NVIDIA's driver, whose locks and state are then lost.",
+    action="Run nvidia-bug-report.sh if it still works, and reboot the node. If it recurs, change the driver.",
+    repair="reset",
+)
+PANIC = _warning(
+    "PANIC",
+    "The kernel panicked. Only a log that was saved from an earlier boot can show this.",
+    "Read the records before it for the cause.",
+)
+GPU_UNCORRECTED = CODE.reason(
+    "GPU_UNCORRECTED",
+    "An AMD or Intel GPU had an uncorrectable error, or has retired too many pages.",
+    action="Power-cycle the node. If it recurs, have the GPU replaced.",
+    repair="reset",
+)
+GPU_WEDGED = CODE.reason(
+    "GPU_WEDGED",
+    "The driver could not start or reset an AMD or Intel GPU, and has given it up.",
+    action="Power-cycle the node. If it recurs, check the GPU's firmware files, then have it replaced.",
+    repair="reset",
+)
+GPU_RESET = _warning(
+    "GPU_RESET",
+    "An AMD or Intel GPU, or one of its engines, hung and was reset. A job's own bug can cause this.",
+    "If it recurs on one GPU under different jobs, test that GPU with its vendor's tools.",
+)
+GPU_ERROR = _warning(
+    "GPU_ERROR",
+    "An AMD or Intel GPU is too hot, met poisoned memory, or has firmware that does not answer.",
+    "Look at the GPU with amd-smi or xpu-smi.",
+)
+NIC_DISABLED = CODE.reason(
+    "NIC_DISABLED",
+    "A network adapter's driver could not recover it, and has given it up.",
+    action="Power-cycle the node. If it recurs, have the adapter reseated or replaced.",
+    repair="reset",
+)
+IOMMU_DISABLED = CODE.reason(
+    "IOMMU_DISABLED",
+    "An Arm SMMU failed and was turned off, so the devices behind it cannot reach memory.",
+    action=f"{_BMC}, and power-cycle the node.",
+    repair="reset",
+)
+IOMMU_ERROR = _warning(
+    "IOMMU_ERROR",
+    "An Arm SMMU refused a device's access to memory, or one of its commands failed.",
+    "Find the device in the records that follow. If it recurs, look at its driver, and at the pcie check.",
+)
+LUSTRE_CONNECTION = CODE.reason(
+    "LUSTRE_CONNECTION",
+    "The Lustre client was evicted, lost a server or had a request time out.",
+    action="Run lfs check servers. On many nodes at once, call storage; on one, check its network.",
+    status="warn",
+    scope="shared",
+)

@@ -37,3 +37,9 @@ def driver_of(device: str) -> str:
         return os.path.basename(os.readlink(f"{device}/driver"))
     except OSError:
         return ""
+
+
+def pci_id(device: str) -> str:
+    """The vendor and device of the PCI function in this folder, such as `15b3:1021`, or ""."""
+    vendor = attribute(f"{device}/vendor").removeprefix("0x")
+    return vendor and f"{vendor}:{attribute(f'{device}/device').removeprefix('0x')}"

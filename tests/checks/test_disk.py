@@ -74,3 +74,16 @@ def test_a_path_that_the_probe_could_not_look_at_is_not_missing(monkeypatch, num
     monkeypatch.setattr(os, "statvfs", refuse)
     with pytest.raises(ProbeError, match=r"CHECK_ERROR\[NO_RESULT\]"):
         measure(lambda name: None, ("/scratch", "/proc"))
+
+
+@pytest.mark.parametrize(("fstype", "found"), [("xfs", ["SHUT_DOWN"]), ("ext4", ["SHUT_DOWN"]), ("nfs", [])])
+def test_a_file_system_that_has_shut_down_fails_though_statvfs_answers(node, monkeypatch, fstype, found):
+    def refuse(*arguments):
+        raise OSError(errno.EIO, "Input/output error")
+
+    node.write("proc/self/mountinfo", f"1 0 8:1 / / rw - {fstype} /dev/sda1 rw\n")
+    bench = Bench(CHECK, warn_free_percent=0, min_free_percent=0, min_free_inodes_percent=0)
+    paths = Paths(str(node.procfs), str(node.sysfs))
+    assert bench.run(paths).status == "pass"
+    monkeypatch.setattr(os, "getxattr", refuse)
+    assert [finding.reason for finding in bench.run(paths).findings] == found

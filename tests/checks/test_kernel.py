@@ -1,117 +1,35 @@
+import asyncio
 import functools
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from checks.kernel import CHECK, HostDigest
+from checks import Paths, disk
+from checks.host.settings import Settings as HostSettings
+from checks.kernel import CHECK, HostDigest, probe
 from checks.kernel.reasons import CODE
 from checks.kernel.rules import classify
 from checks.testing import Bench
+from tests.checks.kernel_messages import (
+    AMD,
+    CASES,
+    ENA,
+    FAILURES,
+    GPU,
+    LOCKUP,
+    MESSAGES,
+    MLX5,
+    NIC,
+    PORT,
+    UE,
+    XE,
+)
 from tests.checks.ring import Ring
 
-PORT, NIC = "0000:00:03.1", "0000:5e:00.0"
-MLX5 = f"mlx5_core {NIC}: poll_health:801:(pid 0): "
-UE = "EDAC MC3: 1 UE memory read error on CPU_SrcID#1_MC#1_Chan#2_DIMM#0 (channel:2 slot:0 page:0x1 grain:32)"
-LOCKUP = "watchdog: BUG: soft lockup - CPU#7 stuck for 23s! [python:4242]"
 DAY = 86400
-
-# By reason: each message, with its subject.
-MESSAGES = {
-    "MEMORY_UNCORRECTED": [
-        (UE, "MC3"),
-        ("EDAC MC0: 1 UE on unknown memory (page:0x1 offset:0x0 grain:1)", "MC0"),
-        ("mce: Uncorrected hardware memory error in user-access at 3710b3400", ""),
-        ("Memory failure: 0x3710b3: recovery action for dirty LRU page: Recovered", ""),
-        ("Memory failure: 0x3710b3: Sending SIGBUS to python:77 due to hardware memory corruption", ""),
-    ],
-    "MACHINE_CHECK_UNCORRECTED": [
-        ("mce: [Hardware Error]: CPU 34: Machine Check Exception: 5 Bank 1: bd80000000100134", ""),
-        ("[Hardware Error]: Uncorrected, software restartable error.", ""),
-        ("{2}[Hardware Error]: event severity: fatal", ""),
-    ],
-    "MACHINE_CHECK": [
-        ("mce: [Hardware Error]: Machine check events logged", ""),
-        ("mce: [Hardware Error]: CPU 0: Machine Check: 0 Bank 6: ee2000000040110a", ""),
-        ("[Hardware Error]: Deferred error, no action required.", ""),
-        ("[Hardware Error]: event severity: fatal", ""),
-        ("{1}[Hardware Error]: event severity: recoverable", ""),
-        ("MCE: Killing python:77 due to hardware memory corruption fault at 7f0000000000", ""),
-    ],
-    "PCIE_FATAL": [
-        (f"pcieport {PORT}: PCIe Bus Error: severity=Uncorrected (Fatal), type=Transaction Layer", PORT),
-        (f"nvidia {NIC}: AER: PCIe Bus Error: severity=Uncorrectable (Fatal), type=Inaccessible", NIC),
-        (f"pcieport {PORT}: AER: Multiple Uncorrected (Fatal) error received: {NIC}", NIC),
-        (f"pcieport {PORT}: AER: Uncorrectable (Fatal) error message received from {NIC}", NIC),
-        (f"pcieport {PORT}: DPC: containment event, status:0x1f05, ERR_FATAL received from {NIC}", PORT),
-    ],
-    "PCIE_ERROR": [
-        (f"pcieport {PORT}: PCIe Bus Error: severity=Uncorrectable (Non-Fatal), type=Transaction", PORT),
-        (f"pcieport {PORT}: AER: Uncorrected (Non-Fatal) error received: {NIC}", NIC),
-        (f"pcieport {PORT}: DPC: containment event, status:0x1f01 source:0x0000", PORT),
-        (f"pcieport {PORT}: AER: device recovery failed", PORT),
-    ],
-    "NVME_DISABLED": [
-        ("nvme nvme2: Disabling device after reset failure: -19", "nvme2"),
-        ("nvme nvme2: Removing after probe failure status: -19", "nvme2"),
-    ],
-    "NVME_RESET": [
-        ("nvme nvme0: controller is down; will reset: CSTS=0xffffffff, PCI_STATUS=0x10", "nvme0"),
-        ("nvme nvme0: I/O 12 QID 4 timeout, reset controller", "nvme0"),
-        ("nvme nvme4: I/O tag 22 (2016) opcode 0x2 (Admin Cmd) QID 0 timeout, reset controller", "nvme4"),
-        ("nvme nvme0: Device not ready; aborting reset, CSTS=0x1", "nvme0"),
-    ],
-    "NVME_TIMEOUT": [("nvme nvme0: I/O tag 7 (a007) QID 3 timeout, completion polled", "nvme0")],
-    "DISK_ERROR": [
-        ("I/O error, dev nvme0n1, sector 8 op 0x0:(READ) flags 0x0 phys_seg 1 prio class 2", "nvme0n1"),
-        ("blk_update_request: critical medium error, dev sda, sector 8", "sda"),
-        ("nvme0n1: I/O Cmd(0x2) @ LBA 0, 8 blocks, I/O Error (sct 0x3 / sc 0x71)", "nvme0n1"),
-        ("block nvme0n1: no available path - failing I/O", "nvme0n1"),
-    ],
-    "FILESYSTEM_ERROR": [
-        ("EXT4-fs error (device dm-0): ext4_find_entry:1455: inode #2: comm ls: reading directory", "dm-0"),
-        ("Aborting journal on device dm-0-8.", "dm-0"),
-        ("XFS (md0): Metadata CRC error detected at xfs_agf_read_verify+0x1/0x2, xfs_agf block 0x1", "md0"),
-        ("BTRFS: error (device sda2: state A) in __btrfs_free_extent:3092: errno=-5 IO failure", "sda2"),
-    ],
-    "FILESYSTEM_DOWN": [
-        ("EXT4-fs (nvme0n1p2): Remounting filesystem read-only", "nvme0n1p2"),
-        ("XFS (md0): Metadata I/O Error (0x1) detected at f+0x1 (a.c:1).  Shutting down filesystem.", "md0"),
-        ("XFS (md0): Filesystem has been shut down due to log error (0x2).", "md0"),
-        ("BTRFS info (device sda2: state EA): forced readonly", "sda2"),
-    ],
-    "NIC_FIRMWARE": [
-        (MLX5 + "device's health compromised - reached miss count", NIC),
-        (MLX5 + "Fatal error 1 detected", NIC),
-        (MLX5 + "Health issue observed, firmware internal error, severity(3) ERROR:", NIC),
-        (MLX5 + "2RST_QP(0x50a) timeout. Will cause a leak of a command resource", NIC),
-        (f"bnxt_en {NIC} eth2: Firmware reset aborted", NIC),
-    ],
-    "NIC_OVERHEATED": [
-        (MLX5 + "High temperature on sensors with bit set 0 8000", NIC),
-        (f"mlx5_core {NIC}: Port module event[error]: module 0, Cable error, High Temperature", NIC),
-    ],
-    "NIC_TIMEOUT": [
-        ("NETDEV WATCHDOG: eth0 (ixgbe): transmit queue 3 timed out", "eth0"),
-        (f"mlx5_core {NIC} ens1: NETDEV WATCHDOG: CPU: 4: transmit queue 3 timed out 15000 ms", "ens1"),
-    ],
-    "SOFT_LOCKUP": [
-        (LOCKUP, ""),
-        ("rcu: INFO: rcu_preempt detected stalls on CPUs/tasks:", ""),
-        ("BUG: workqueue lockup - pool cpus=3 node=0 flags=0x0 nice=0 stuck for 57s!", ""),
-    ],
-    "HARD_LOCKUP": [("NMI watchdog: Watchdog detected hard LOCKUP on cpu 12", "")],
-    "HUNG_TASK": [("INFO: task kworker/u8:2:91 blocked for more than 120 seconds.", "")],
-    "OOPS": [
-        ("Oops: 0000 [#1] PREEMPT SMP NOPTI", ""),
-        ("Internal error: Oops: 0000000096000004 [#1] SMP", ""),
-        ("BUG: kernel NULL pointer dereference, address: 0000000000000008", ""),
-    ],
-    "NFS_NOT_RESPONDING": [("nfs: server 192.0.2.7 not responding, still trying", "192.0.2.7")],
-}
-CASES = [(reason, *message) for reason, messages in MESSAGES.items() for message in messages]
-FAILURES = {"MEMORY_UNCORRECTED", "MACHINE_CHECK_UNCORRECTED", "PCIE_FATAL", "NVME_DISABLED"}
 
 
 def host(**settings):
@@ -129,7 +47,7 @@ def test_a_message_warns_unless_it_proves_a_hardware_fault(reason, text, subject
 
 
 def test_every_reason_has_a_message_above():
-    assert CODE.reasons.keys() - MESSAGES.keys() == {"RECORDS_LOST", "TOO_MANY"}
+    assert CODE.reasons.keys() - MESSAGES.keys() == {"RECORDS_LOST", "TOO_MANY", "NVIDIA_OOPS"}
 
 
 @pytest.mark.parametrize(
@@ -151,6 +69,16 @@ def test_every_reason_has_a_message_above():
         "NMI watchdog: Enabled. Permanently consumes one hw-PMU counter.",
         "traps: python[77] general protection fault ip:7f sp:7f error:0 in libc.so.6[7f+1000]",
         "Memory cgroup out of memory: Killed process 77 (python) total-vm:1kB",
+        AMD + "0 uncorrectable hardware errors detected in umc block",
+        AMD + "{3}2 correctable hardware errors detected in umc block",
+        AMD + "[gfxhub0] no-retry page fault (src_id:0 ring:24 vmid:3 pasid:32770)",
+        XE + "*ERROR* [Hardware Error]: L3 BANK correctable-errors detected",
+        XE + "GT0: Using GuC firmware from xe/bmg_guc_70.bin version 70.58.0",
+        f"efa {NIC} rdmap94s0: Failed to process command REG_MR (opcode 7) err -22",
+        ENA + "Device reset completed, status: 0, Driver info: x",
+        "LustreError: 11-0: a-OST0003-osc-ffff91: operation ost_write to node 192.0.2.7@tcp failed: rc = -122",
+        "Lustre: Mounted work-client",
+        "arm-smmu-v3 arm-smmu-v3.3.auto: allocated 524288 entries for cmdq",
     ],
 )
 def test_a_healthy_node_and_a_failing_job_pass(text):
@@ -165,6 +93,10 @@ def test_a_healthy_node_and_a_failing_job_pass(text):
         "{name}[77]: segfault at 0 ip 0 sp 0 error 4 in \n{file}[400000+1000]",
         "{name} invoked oom-killer: gfp_mask=0xcc0(GFP_KERNEL), order=0, oom_score_adj=0",
         "{name}: page allocation failure: order:4, mode:0xcc0, nodemask=(null),cpuset={file}",
+        "{name}/77: potentially unexpected fatal signal 11.",
+        "process '{file}' started with executable stack",
+        "LustreError: 77:0:(file.c:240:ll_close_inode_openhandle()) {file}: close failed: rc = -13",
+        f"{AMD} in process {{name}} pid 77 thread {{name}} pid 77",
         'audit: type=1400 audit(1.2:3): comm="{name}" name="{file}"',
     ],
 )
@@ -261,3 +193,129 @@ def test_an_unreadable_log_skips_only_where_nobody_relied_on_it(named, read_befo
 def test_an_endless_device_name_is_no_fault():
     """Unbounded, the name's pattern took quadratic time."""
     assert classify("BTRFS error (device " + "a" * 200_000) is None
+
+
+OOPS = ["Oops: 0002 [#1] SMP NOPTI", "Modules linked in: nvidia_uvm(OE) nvidia(POE) mlx5_ib"]
+IN_NVIDIA = "RIP: 0010:_nv012345rm+0x2a/0x1f0 [nvidia]"
+
+
+@pytest.mark.parametrize(
+    ("frame", "module"),
+    [
+        (IN_NVIDIA, "nvidia"),
+        (" uvm_va_space_destroy+0x1d/0x4f0 [nvidia_uvm]", "nvidia_uvm"),
+        (" os_acquire_mutex+0x30/0x40 [nvidia 5f1c2a9e]", "nvidia"),
+        ("pc : nv_dma_map_pages.isra.0+0x58/0x2c0 [nvidia]", "nvidia"),
+        (" [<ffffffffc0a1b2c3>] rm_ioctl+0x73/0x100 [nvidia]", "nvidia"),
+    ],
+)
+def test_a_crash_inside_nvidias_driver_fails(frame, module):
+    findings = host().log(*OOPS, "Call Trace:", frame).judge().findings
+    assert [(f.reason, f.subject, f.status) for f in findings] == [
+        ("NVIDIA_OOPS", module, "fail"),
+        ("OOPS", "", "warn"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        [*OOPS, "RIP: 0010:ext4_lookup+0x1/0x2 [ext4]", " ? rm_ioctl+0x73/0x100 [nvidia]"],
+        [*OOPS, "---[ end trace 0000000000000000 ]---", IN_NVIDIA],
+        [*OOPS, LOCKUP, IN_NVIDIA],
+        [*OOPS, *["other"] * 300, IN_NVIDIA],
+        [*OOPS, " get_level+0x1/0x2 [nvidia_wmi_ec_backlight]"],
+        [*OOPS, "a[77]: segfault at 0 ip 0 sp 0 error 4 in \n rm+0x1/0x2 [nvidia]"],
+        ["WARNING: CPU: 3 PID: 77 at nv.c:1 nv_open+0x1/0x2 [nvidia]", IN_NVIDIA],
+    ],
+)
+def test_another_stack_that_names_nvidias_driver_does_not(log):
+    assert host().log(*log).judge().status in ("pass", "warn")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cure"),
+    [
+        (MLX5 + "health recovery failed", f"mlx5_core {NIC}: firmware version: 28.39.1002"),
+        (AMD + "GPU reset(1) failed", AMD + "GPU reset(2) succeeded!"),
+        (AMD + "Fatal error during GPU init", f"[drm] Initialized amdgpu 3.57.0 for {GPU} on minor 1"),
+    ],
+)
+def test_a_device_that_came_back_fails_no_more(fault, cure):
+    node = host().log(fault)
+    assert node.judge().status == "fail"
+    assert node.log(cure).judge().status in ("pass", "warn")
+    assert node.log(fault).judge().status == "fail"
+
+
+def test_a_recovery_ends_only_its_own_fault():
+    node = host().log(
+        AMD + "1 uncorrectable hardware errors detected in umc block", AMD + "GPU reset(1) failed"
+    )
+    assert node.log(AMD + "GPU reset(2) succeeded!").reasons() == ["GPU_UNCORRECTED", "GPU_RESET"]
+
+
+def on_node(node, others=None, saved=False):
+    """A ring whose observation comes from the real probe, which looks at `node`."""
+    ring = host()
+    settings = CHECK.complete(ring.bench.settings, others or {})
+
+    def observe(log):
+        async def kernel_log(digest):
+            return msgspec.structs.replace(log, saved=saved)
+
+        context = SimpleNamespace(kernel_log=kernel_log, paths=Paths(str(node.procfs), str(node.sysfs)))
+        return asyncio.run(probe(context, settings))
+
+    return Ring(ring.bench, functools.partial(HostDigest, settings), observe)
+
+
+@pytest.mark.parametrize(
+    ("device", "others", "saved", "status"),
+    [
+        ("sda1", {}, False, "fail"),
+        ("sda1", {}, True, "warn"),
+        ("dm-4", {}, False, "warn"),
+        ("dm-4", {"disk": disk.Settings(paths=("/raid/jobs",))}, False, "fail"),
+        ("dm-4", {"host": HostSettings(mounts=("/raid",))}, False, "fail"),
+    ],
+)
+def test_a_file_system_that_shut_down_fails_if_it_is_watched(node, device, others, saved, status):
+    node.write(
+        "proc/self/mountinfo",
+        "1 0 8:1 / / rw - xfs /dev/sda1 rw\n2 1 253:4 / /raid rw - xfs /dev/mapper/data rw\n",
+    )
+    (node.sysfs / "dev/block").mkdir(parents=True)
+    (node.sysfs / "dev/block/253:4").symlink_to("../../devices/virtual/block/dm-4")
+    ring = on_node(node, others, saved).log(f"XFS ({device}): Filesystem has been shut down due to log error")
+    assert ring.judge().status == status
+    assert ring.log(f"XFS ({device}): Ending recovery (logdev: internal)").judge().status == "pass"
+
+
+GIVEN_UP = "nvme nvme2: Disabling device after reset failure: -19"
+
+
+def test_a_cloud_volume_is_known_by_its_pci_id_in_the_log():
+    def attach(device):
+        return f"pci {NIC}: [1d0f:{device}] type 00 class 0x010802", f"nvme nvme2: pci function {NIC}"
+
+    (finding,) = host().log(*attach("8061"), GIVEN_UP).judge().findings
+    assert (finding.status, finding.repair) == ("warn", "none")
+    assert host().log(*attach("8061"), *attach("cd01"), GIVEN_UP).judge().status == "fail"
+
+
+@pytest.mark.parametrize(
+    ("model", "device", "status"),
+    [("nvme_card-pd", "0x001f", "warn"), ("", "0x8061", "warn"), ("Instance Storage", "0xcd01", "fail")],
+)
+def test_a_cloud_volume_is_known_by_what_sysfs_says_of_it(node, model, device, status):
+    files = {"transport": "pcie", "model": model, "device/vendor": "0x1d0f", "device/device": device}
+    for name, text in files.items():
+        node.write(f"sys/class/nvme/nvme2/{name}", f"{text}\n")
+    assert on_node(node).log(GIVEN_UP).judge().status == status
+
+
+def test_a_sites_reason_stays_its_own_when_a_release_takes_the_same_name():
+    node = host(patterns=[{"reason": "GPU_RESET", "pattern": "^our own words", "status": "fail"}])
+    assert node.log(AMD + "GPU reset begin!").judge().status == "pass"
+    assert node.log("our own words").judge().status == "fail"

@@ -28,6 +28,13 @@ def probe(guest, watch):
             "umount /local; e2fsck -p /run/scratch.img || test $? = 1; mount -o loop /run/scratch.img /local",
             id="file system error",
         ),
+        pytest.param(
+            "SHUT_DOWN",
+            # FS_IOC_SHUTDOWN, which is also how XFS's own tools stage this
+            """python3 -c 'import fcntl, os; fcntl.ioctl(os.open("/local", 0), 0x8004587D, bytes([1, 0, 0, 0]))'""",
+            "umount /local; mount -o loop /run/scratch.img /local",
+            id="shut down",
+        ),
     ],
 )
 def test_a_fault_gets_its_reason_and_passes_once_healed(guest, probe, reason, fault, cure):

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from checks import Paths
-from checks.readers.sysfs import attribute, entries, number
+from checks.readers.sysfs import attribute, entries, number, pci_id
 
 # With native multipath a controller holds a hidden nvme<subsystem>c<controller>n<instance>.
 _NAMESPACE = re.compile(r"(nvme[0-9]+)(?:c[0-9]+)?(n[0-9]+)")
@@ -18,6 +18,8 @@ _BY_PATH = re.compile(r"pci-([0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])-nvme-(
 _LASTING_NAME = re.compile(r"/dev/disk/by-(?:path|id)/[^/\0]+")
 # Network volumes of AWS, Google and Azure: they pose as PCIe drives, and are detached at will.
 _CLOUD_VOLUMES = ("Amazon Elastic Block Store", "nvme_card-pd", "MSFT NVMe Accelerator")
+# Until a controller has answered it has no model. Only AWS's volume has a PCI id that is known to be its own.
+CLOUD_VOLUME_IDS = ("1d0f:8061",)
 
 
 class Controller(Struct, frozen=True):
@@ -30,12 +32,13 @@ class Controller(Struct, frozen=True):
     firmware: str = ""
     namespaces: dict[str, int] = {}  # block device to namespace id
     virtual_function: bool = False
+    pci_id: str = ""  # read only while there is no model
 
     @property
     def local(self) -> bool:
         """Whether it is a drive in this node."""
         return self.transport == "pcie" and not (
-            self.virtual_function or self.model.startswith(_CLOUD_VOLUMES)
+            self.virtual_function or self.model.startswith(_CLOUD_VOLUMES) or self.pci_id in CLOUD_VOLUME_IDS
         )
 
     @property
@@ -124,14 +127,16 @@ def _linked(paths: Paths, device: str) -> str:
 def _read(folder: str, name: str) -> Controller:
     transport = attribute(f"{folder}/transport")
     namespaces = filter(None, map(_NAMESPACE.fullmatch, entries(folder)))
+    model = attribute(f"{folder}/model")
     return Controller(
         name=name,
         address=(attribute(f"{folder}/address") if transport == "pcie" else "") or name,
         state=attribute(f"{folder}/state") or "unknown",
         transport=transport,
         serial=attribute(f"{folder}/serial"),
-        model=attribute(f"{folder}/model"),
+        model=model,
         firmware=attribute(f"{folder}/firmware_rev"),
         namespaces={ns[1] + ns[2]: number(f"{folder}/{ns[0]}/nsid") or 0 for ns in namespaces},
         virtual_function=os.path.lexists(f"{folder}/device/physfn"),
+        pci_id="" if model else pci_id(f"{folder}/device"),
     )
