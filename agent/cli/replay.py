@@ -16,8 +16,8 @@ from agent.display import lines
 from agent.display.lines import Line
 from agent.engine.configuration import build
 from agent.errors import UsageError
+from agent.hostlist import compress
 from agent.text import EXIT_CODES
-from agent.tools.fleet.hostlist import compress
 from agent.tools.snapshots import file
 from agent.tools.snapshots.replay import Replay, replay
 from checks import counted

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
+from agent.hostlist import compress
 from agent.tools.fleet.asking import NodeReport
-from agent.tools.fleet.hostlist import compress
 from checks import Finding, Status
 from checks.contract.findings import STATUSES, worst
 

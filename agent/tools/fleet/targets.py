@@ -2,13 +2,13 @@
 
 from msgspec import Struct
 
+from agent import hostlist
 from agent.children.group import run_alone
 from agent.config import files
 from agent.config.schema import SlurmTable
 from agent.config.tables import Tables
 from agent.drain import slurm
 from agent.errors import SlurmError, UsageError
-from agent.tools.fleet import hostlist
 
 
 class Target(Struct, frozen=True):

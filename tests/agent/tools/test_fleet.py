@@ -10,9 +10,10 @@ import trustme
 from hypothesis import given
 from hypothesis import strategies as st
 
+from agent import hostlist
 from agent.errors import UsageError
 from agent.gates.policy import Objection
-from agent.tools.fleet import asking, grid, hostlist, targets
+from agent.tools.fleet import asking, grid, targets
 from agent.tools.fleet.asking import Access, CheckState, NodeReport
 from agent.tools.fleet.folding import fold
 from checks.contract.findings import STALE, worst

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 
+from agent import hostlist
 from agent.cli import adhoc
 from agent.cli.arguments import duration
 from agent.cli.arguments import names as name_list
@@ -12,7 +13,7 @@ from agent.config.schema import AgentTable
 from agent.engine import configuration
 from agent.errors import UsageError
 from agent.tools import explain
-from agent.tools.fleet import asking, hostlist, targets
+from agent.tools.fleet import asking, targets
 from checks.contract.subjects import pci_address
 from checks.rdma.settings import Settings as RdmaSettings
 from tests.fuzz.targets.registry import as_file, target, text
