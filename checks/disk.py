@@ -24,6 +24,7 @@ from checks import (
     Step,
     Summary,
 )
+from checks.readers.filesystems import can_shut_down, has_shut_down
 from checks.readers.mounts import Mount, mount_holding, read_table
 
 GIB = 1 << 30
@@ -95,22 +96,13 @@ def measure(step: Step, place: tuple[str, Paths]) -> Usage:
             raise ProbeError(NO_RESULT(path, f"cannot look at {path}: {error.strerror}")) from None
         return Usage(error=str(error.strerror))
     mount = mount_holding(read_table(paths.procfs), os.path.realpath(path))
-    if mount and mount.fstype in ("xfs", "ext4") and _has_shut_down(step, path):
+    step("getxattr")
+    if can_shut_down(mount) and has_shut_down(path):
         return Usage(mount=mount, shut_down=True)
     if mount and mount.fstype == "ext4" and _has_aborted(step, path, mount, paths.sysfs):
         return Usage(mount=mount, aborted=True)
     block = found.f_frsize
     return Usage("", mount, found.f_bavail * block, found.f_blocks * block, found.f_favail, found.f_files)
-
-
-def _has_shut_down(step: Step, path: str) -> bool:
-    """The table and statvfs show nothing, but xfs_attr_get and ext4_xattr_get give EIO at once."""
-    step("getxattr")
-    try:
-        os.getxattr(path, "security.healthctl")  # reading this namespace needs no permission
-    except OSError as error:
-        return error.errno == errno.EIO
-    return False
 
 
 def _has_aborted(step: Step, path: str, mount: Mount, sysfs: str) -> bool:

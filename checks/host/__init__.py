@@ -1,4 +1,4 @@
-"""The host: CPUs, memory, mounts, services, modules, versions, users, clock, RAID and blocked processes."""
+"""The host: CPUs, memory, mounts, network, services, modules, versions, users, clock, RAID and processes."""
 
 from checks import Check
 from checks.host.judge import Memory, judge
@@ -7,7 +7,7 @@ from checks.host.reasons import CODE
 from checks.host.settings import Settings
 
 CHECK = Check(
-    description="The host: CPUs, memory, mounts, services, versions, clock, RAID and blocked processes.",
+    description="The host: CPUs, memory, mounts, network, services, versions, clock, RAID and blocked processes.",
     settings=Settings,
     codes=(CODE,),
     probe=probe,
@@ -24,5 +24,6 @@ CHECK = Check(
         "clock_sync",
         "raid",
         "blocked_processes",
+        "interfaces",
     ),
 )

@@ -6,6 +6,7 @@ from msgspec import Struct, field, structs
 
 from checks import NO_RESULT, Case, Finding, Judgement, Metric, Remember, Skip, Summary
 from checks.host import reasons
+from checks.host.interfaces import judge_remembered, judge_required
 from checks.host.probe import Observation, Scan
 from checks.host.settings import Settings
 from checks.host.versions import judge_versions
@@ -15,10 +16,11 @@ from checks.rules.timers import Timers
 
 _GIB = 1 << 30
 _MEMORY_SLACK = 0.02  # what a new kernel or firmware may reserve; the loss of one DIMM in 32 is more
+_OF_THE_TOTAL = 0.9  # a min_memory_gib this near to MemTotal was taken from it
 _MAX_BLOCKED = 256
 
 CPUS = Metric("host_cpus", "Logical CPUs online.")
-MEMORY = Metric("host_memory_bytes", "Memory that the kernel manages.")
+MEMORY = Metric("host_memory_bytes", "Memory that the kernel manages, without that of GPUs.")
 CLOCK = Metric("host_clock_synced", "Whether the kernel's clock is synchronised.")
 RAID_MISSING = Metric("host_raid_missing_members", "Members that an md array lacks.")
 BLOCKED = Metric("host_blocked_processes", "Processes that have been in state D for max_blocked_seconds.")
@@ -28,6 +30,8 @@ class Memory(Struct):
     most_cpus: int = 0
     most_memory_bytes: int = 0
     blocked: Timers = field(default_factory=Timers)
+    without_gpus: bool = False  # most_memory_bytes is known to leave their memory out
+    interfaces: dict[str, str] = {}
 
 
 HostCase = Case[Settings, Observation, Memory]
@@ -39,6 +43,8 @@ def judge(case: HostCase) -> Judgement:
     yield from _cpus(case)
     yield from _memory(case)
     yield from _mounts(settings, seen)
+    yield from judge_required(settings, seen)
+    yield from judge_remembered(case, case.memory.interfaces)
     yield from _units(settings, seen)
     for module, version in seen.modules.items():
         if version is None:
@@ -58,6 +64,7 @@ def judge(case: HostCase) -> Judgement:
         "CPU count": settings.expected_cpus,
         "memory size": settings.min_memory_gib,
         "mounts": settings.mounts,
+        "interfaces": settings.interfaces or case.memory.interfaces,
         "units": settings.units,
         "modules": settings.modules,
         "versions": versions or settings.driver_versions or settings.firmware_versions,
@@ -92,6 +99,11 @@ def _cpus(case: HostCase) -> Judgement:
 
 def _memory(case: HostCase) -> Judgement:
     size, least, memory = case.observation.memory_bytes, case.settings.min_memory_gib, case.memory
+    of_gpus = case.observation.gpu_memory_bytes
+    if size and of_gpus and not memory.without_gpus:
+        memory.without_gpus = True
+        if memory.most_memory_bytes > size + of_gpus / 2:
+            memory.most_memory_bytes -= of_gpus
     memory.most_memory_bytes = max(size or 0, 0 if case.cleared("memory") else memory.most_memory_bytes)
     if size is None:
         if least:
@@ -99,7 +111,12 @@ def _memory(case: HostCase) -> Judgement:
         return
     yield MEMORY(size)
     has = f"the node has {size / _GIB:.1f} GiB of memory"
-    if least and size < least * _GIB:
+    if least and size < least * _GIB and _OF_THE_TOTAL <= least * _GIB / (size + of_gpus) <= 1:
+        detail = f"{has}; min_memory_gib ({least:g}) is met only with the GPUs' {of_gpus / _GIB:.1f} GiB"
+        yield reasons.MEMORY_SIZE(
+            "memory", detail, status="warn", action="Lower min_memory_gib to the host's own memory."
+        )
+    elif least and size < least * _GIB:
         yield reasons.MEMORY_SIZE("memory", f"{has}; expected at least {least:g}")
     elif not least and size < memory.most_memory_bytes * (1 - _MEMORY_SLACK):
         yield reasons.SHRUNK("memory", f"{has}; it had {memory.most_memory_bytes / _GIB:.1f}")
@@ -124,6 +141,10 @@ def _mounts(settings: Settings, seen: Observation) -> Iterator[Finding]:
         # The superblock's flag, since a service's sandbox can make a sound mount read-only for it alone.
         elif wanted.writable and mount.superblock_read_only:
             yield reasons.READ_ONLY(path, f"{path} ({mount.fstype} on {mount.source}) is read-only")
+        elif seen.shut_down and mount.point in (seen.shut_down.value or ()):
+            yield reasons.SHUT_DOWN(path, f"{path} ({mount.fstype} on {mount.source}) has shut down")
+    if seen.shut_down and seen.shut_down.end != "done":
+        yield structs.replace(seen.shut_down.failure("mounts"), status="warn")
 
 
 def parse_units(text: str) -> list[dict[str, str]]:

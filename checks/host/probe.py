@@ -1,4 +1,4 @@
-"""Reading the host. What can block (the process table, NSS, systemd) goes in a child each."""
+"""Reading the host. What can block (the process table, NSS, systemd, a driver) goes in a child each."""
 
 import asyncio
 import os
@@ -10,6 +10,8 @@ from msgspec import Struct
 from checks import Context, Outcome, Step
 from checks.host.settings import Settings
 from checks.readers import host
+from checks.readers.filesystems import can_shut_down, has_shut_down
+from checks.readers.interfaces import Interface, own_states, read_interfaces
 from checks.readers.mounts import Mount, MountTableError, mount_holding, read_table
 from checks.readers.nvme.controllers import list_controllers
 from checks.readers.rdma import list_devices
@@ -47,6 +49,10 @@ class Observation(Struct, frozen=True):
     unknown_users: Outcome[list[str]] | None = None
     clock_synced: Outcome[bool] | None = None
     scan: Outcome[Scan] | None = None
+    gpu_memory_bytes: int = 0  # which the kernel manages too, and memory_bytes leaves out
+    interface_states: dict[str, str] | None = None
+    interfaces: Outcome[dict[str, Interface]] | None = None  # the required ones
+    shut_down: Outcome[list[str]] | None = None  # among the required mounts
 
 
 def scan(step: Step, request: tuple[str, bool, bool]) -> Scan:
@@ -55,6 +61,15 @@ def scan(step: Step, request: tuple[str, bool, bool]) -> Scan:
     arrays = host.read_arrays(procfs) if raid else None
     step("the process table", Scan(arrays))
     return Scan(arrays, host.blocked_processes(procfs) if processes else None)
+
+
+def find_shut_down(step: Step, points: list[str]) -> list[str]:
+    found: list[str] = []
+    for point in points:
+        step(point, found)
+        if has_shut_down(point):
+            found.append(point)
+    return found
 
 
 def find_unknown_users(step: Step, users: list[str]) -> list[str]:
@@ -85,7 +100,10 @@ async def probe(context: Context, settings: Settings) -> Observation:
     mounts, mounts_error = _mounts(context, settings)
     show = ["systemctl", "show", "--property=LoadState,ActiveState,SubState", "--", *settings.units]
     request = (paths.procfs, settings.raid, settings.blocked_processes)
-    units, users, clock, scanned = await asyncio.gather(
+    names = [each.name for each in settings.required_interfaces()]
+    points = [mount.point for mount in mounts.values() if mount and can_shut_down(mount)]
+    memory, gpu_memory = host.memory_sizes(paths.procfs, paths.sysfs)
+    units, users, clock, scanned, interfaces, shut_down = await asyncio.gather(
         _maybe(context.execute(show, lease="host:systemd", timeout=timeout) if settings.units else None),
         _maybe(
             context.call(find_unknown_users, list(settings.users), lease="host:users", timeout=timeout)
@@ -94,10 +112,18 @@ async def probe(context: Context, settings: Settings) -> Observation:
         ),
         _maybe(context.call(read_clock_synced, None, timeout=timeout) if settings.clock_sync else None),
         _maybe(context.call(scan, request, lease="host:scan", timeout=timeout) if any(request[1:]) else None),
+        _maybe(
+            context.call(read_interfaces, (paths.sysfs, names), lease="host:net", timeout=timeout)
+            if names
+            else None
+        ),
+        _maybe(
+            context.call(find_shut_down, points, lease="host:mounts", timeout=timeout) if points else None
+        ),
     )
     return Observation(
         cpus=host.online_cpus(paths.sysfs),
-        memory_bytes=host.memory_bytes(paths.procfs),
+        memory_bytes=memory,
         kernel=attribute(f"{paths.procfs}/sys/kernel/osrelease"),
         bios=attribute(f"{paths.sysfs}/class/dmi/id/bios_version"),
         modules={
@@ -110,6 +136,10 @@ async def probe(context: Context, settings: Settings) -> Observation:
         unknown_users=users,
         clock_synced=clock,
         scan=scanned,
+        gpu_memory_bytes=gpu_memory,
+        interface_states=own_states(paths.sysfs),
+        interfaces=interfaces,
+        shut_down=shut_down,
     )
 
 

@@ -11,7 +11,7 @@ CPU_COUNT = CODE.reason(
 )
 MEMORY_SIZE = CODE.reason(
     "MEMORY_SIZE",
-    "The kernel has less memory than min_memory_gib.",
+    "The kernel has less memory than min_memory_gib. GPUs' memory does not count.",
     action="Look for a disabled DIMM in the BMC's event log.",
 )
 SHRUNK = CODE.reason(
@@ -29,6 +29,35 @@ READ_ONLY = CODE.reason(
     "READ_ONLY",
     "A required file system is read-only, as one becomes after an error.",
     action="Read the kernel log, check the drives, and run fsck.",
+)
+SHUT_DOWN = CODE.reason(
+    "SHUT_DOWN",
+    "A required file system has shut down after an error, and refuses all I/O.",
+    action="Look for the cause in dmesg, then unmount the file system, repair it and mount it again.",
+)
+_LINK = "Check the cable and the switch port, with ip link and ethtool"
+INTERFACE_DOWN = CODE.reason(
+    "INTERFACE_DOWN", "A required network interface is down or missing.", action=f"{_LINK}."
+)
+INTERFACE_SLOW = CODE.reason(
+    "INTERFACE_SLOW", "A required network interface runs below its min_speed_gbps.", action=f"{_LINK}."
+)
+INTERFACE_MTU = CODE.reason(
+    "INTERFACE_MTU",
+    "A required network interface has another MTU than the config says.",
+    action="Correct the node's network settings. For IPoIB, also check the mode and the partition's MTU.",
+)
+BOND_DEGRADED = CODE.reason(
+    "BOND_DEGRADED",
+    "A required bond is up, but one of its members is down.",
+    action=f"{_LINK}.",
+    status="warn",
+)
+INTERFACE_LOST = CODE.reason(
+    "INTERFACE_LOST",
+    "A network interface that has been up is down or gone, and the config does not require it.",
+    action=f"{_LINK}. If it is meant, run healthctl clear host.",
+    status="warn",
 )
 UNIT_INACTIVE = CODE.reason(
     "UNIT_INACTIVE",

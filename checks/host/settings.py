@@ -11,6 +11,7 @@ Versions = str | tuple[str, ...]  # shell patterns, of which one must match
 
 _UNIT = re.compile(r"[\w:.@\\-]+", re.ASCII)
 _MODULE = re.compile(r"[\w-]+", re.ASCII)
+_INTERFACE = re.compile(r"[^\0\s/:]+")
 _USER = re.compile(r"[^\0\n:]+")
 
 
@@ -18,6 +19,12 @@ class RequiredMount(BaseSettings, frozen=True):
     path: AbsolutePath
     fstype: str | None = None
     writable: bool = True
+
+
+class RequiredInterface(BaseSettings, frozen=True):
+    name: str  # or a shell pattern
+    min_speed_gbps: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    mtu: Annotated[int, Meta(ge=68)] | None = None
 
 
 class Settings(BaseSettings, frozen=True):
@@ -36,6 +43,7 @@ class Settings(BaseSettings, frozen=True):
     blocked_processes: bool = True
     max_blocked_seconds: Seconds = 600
     probe_timeout_seconds: Seconds = 8
+    interfaces: tuple[str | RequiredInterface, ...] = ()
 
     def __post_init__(self) -> None:
         for key, names, shape, what in (
@@ -43,6 +51,7 @@ class Settings(BaseSettings, frozen=True):
             ("modules", self.modules, _MODULE, "a kernel module"),
             ("driver_versions", tuple(self.driver_versions), _MODULE, "a kernel module"),
             ("users", self.users, _USER, "a user"),
+            ("interfaces", [each.name for each in self.required_interfaces()], _INTERFACE, "an interface"),
         ):
             for name in names:
                 if not shape.fullmatch(name):
@@ -60,6 +69,9 @@ class Settings(BaseSettings, frozen=True):
     def watched_paths(self) -> list[str]:
         """For the kernel check."""
         return [mount.path for mount in self.required_mounts()]
+
+    def required_interfaces(self) -> list[RequiredInterface]:
+        return [RequiredInterface(each) if isinstance(each, str) else each for each in self.interfaces]
 
     def required_mounts(self) -> list[RequiredMount]:
         return [RequiredMount(mount) if isinstance(mount, str) else mount for mount in self.mounts]

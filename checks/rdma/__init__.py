@@ -16,5 +16,5 @@ CHECK = Check(
     memory=Memory,
     autodetect=True,
     part="device",
-    probe_settings=("ports", "ignore"),
+    probe_settings=("ports", "ignore", "virtual_functions"),
 )

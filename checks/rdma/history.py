@@ -42,6 +42,7 @@ class Record(Struct, omit_defaults=True):
     counters: dict[str, int] = {}
     rises: dict[str, Rise] = {}
     excesses: dict[str, Excess] = {}
+    had_uverbs: bool = False
 
     @property
     def name(self) -> str:

@@ -9,7 +9,7 @@ from checks.rdma import history, reasons
 from checks.rdma.history import Memory, Record
 from checks.rdma.probe import Observation
 from checks.rdma.settings import Settings
-from checks.readers.rdma import Device, Port
+from checks.readers.rdma import Access, Device, Port
 
 ACTIVE = Metric("rdma_port_active", "Whether a watched port is active.")
 RATE = Metric("rdma_port_rate_bytes_per_second", "A watched port's link rate; 0 without a link.")
@@ -25,6 +25,7 @@ RdmaCase = Case[Settings, Observation, Memory]
 class Link(Struct):
     device: Device
     port: Port
+    access: Access | None = None
     record: Record | None = None  # once it has been active
 
     @property
@@ -43,7 +44,7 @@ def judge(case: RdmaCase) -> Judgement:
     links, unread = [], []
     for reading in case.observation.readings:
         if reading.outcome and reading.outcome.end == "done":
-            links += [Link(reading.device, port) for port in reading.outcome.value or ()]
+            links += [Link(reading.device, port, reading.access) for port in reading.outcome.value or ()]
         elif reading.outcome:
             unread.append(reading.device)
             yield reading.outcome.failure(reading.device.name)
@@ -62,12 +63,14 @@ def judge(case: RdmaCase) -> Judgement:
         others = len(links) - len(watched)
         left_out = sum(reading.outcome is None for reading in case.observation.readings)
         yield Summary(f"{active} of {len(watched)} watched ports are active")
+        if unsure := sum(link.access == "unknown" for link in watched):
+            yield Summary(f"not checked: whether jobs can open {counted(unsure, 'port')}")
         if others or left_out:
             yield Summary(
                 f"not watched: {counted(others, 'other port')}, and {counted(left_out, 'device')} left out"
             )
     elif case.observation.readings:
-        yield Skip("no RDMA port has been active, virtual functions and management bridges aside")
+        yield Skip("no RDMA port has been active, virtual functions and management devices aside")
     else:
         yield Skip("this node has no RDMA device")
     yield Remember(memory)
@@ -92,6 +95,7 @@ def _match_records(case: RdmaCase, links: list[Link], unread: list[Device]) -> l
             link.record.device = link.device.name
             if link.port.active:
                 link.record.address = link.device.address
+                link.record.had_uverbs |= link.access in ("open", "root_only")
             history.take_in(case.settings, link.record, link.port, case.uptime)
 
     left_out = [reading.device for reading in case.observation.readings if reading.outcome is None]
@@ -115,7 +119,11 @@ def _take(records: list[Record], link: Link, field: str, value: str) -> Record |
 
 
 def _among(record: Record, devices: list[Device]) -> bool:
-    return any(d.address == record.address if record.address else d.name == record.device for d in devices)
+    # A sub-device has its parent's address.
+    return any(
+        d.address == record.address if record.address and not d.sub_device else d.name == record.device
+        for d in devices
+    )
 
 
 def _expected(case: RdmaCase) -> int:
@@ -178,10 +186,25 @@ def _judge_link(case: RdmaCase, link: Link, watched: list[Link]) -> Iterator[Fin
         )
     elif not port.active:
         yield reasons.NO_SUBNET_MANAGER(name, f"{name} has a link, but stays in state {port.state}")
+    else:
+        yield from _judge_access(link)
     if port.linked:
         yield from _judge_rate(case.settings, link, watched)
     if link.record:
         yield from history.findings(case.settings, link.record, port, case.uptime)
+
+
+def _judge_access(link: Link) -> Iterator[Finding]:
+    active = f"{link.name} is active, but"
+    if link.access == "no_uverbs":
+        yield reasons.CANNOT_OPEN(link.name, f"{active} has no uverbs device")
+    elif link.access == "no_node":
+        yield reasons.CANNOT_OPEN(link.name, f"{active} its uverbs device is not in /dev/infiniband")
+    elif link.access == "root_only":
+        yield reasons.CANNOT_OPEN(link.name, f"{active} only root can open its uverbs device", status="warn")
+    # A node that uses RDMA only in the kernel, for storage, may never load ib_uverbs.
+    elif link.access == "unknown" and link.record and link.record.had_uverbs:
+        yield reasons.CANNOT_OPEN(link.name, f"{active} the uverbs device that it had is gone")
 
 
 def _judge_rate(settings: Settings, link: Link, watched: list[Link]) -> Iterator[Finding]:

@@ -6,11 +6,13 @@ from checks import Context, Outcome
 from checks.rdma.reasons import DROP_COUNTERS, ERROR_COUNTERS
 from checks.rdma.settings import Settings
 from checks.readers.rdma import (
+    Access,
     Device,
     Port,
     Query,
     bridge_marks,
     list_devices,
+    read_access,
     read_ports,
     unasked,
     with_bridges,
@@ -20,6 +22,7 @@ from checks.readers.rdma import (
 class Reading(Struct, frozen=True):
     device: Device
     outcome: Outcome[list[Port]] | None = None  # None for a device that is left out
+    access: Access | None = None
 
 
 class Observation(Struct, frozen=True):
@@ -37,10 +40,10 @@ async def probe(context: Context, settings: Settings) -> Observation:
         if unasked(devices, marks):
             marks = await context.shared(bridge_marks)
         devices = with_bridges(devices, (address for address, marked in marks.items() if marked))
-        chosen = [
-            d for d in devices if not (d.virtual_function or d.management_bridge or settings.ignores(d.name))
-        ]
+        chosen = [d for d in devices if d.carries_data and not settings.ignores(d.name)]
+        chosen = [d for d in chosen if settings.virtual_functions or not d.virtual_function]
     # Choose first: reading a restricted function's counters floods the kernel log.
     queries = {d.lease: Query(context.paths.sysfs, d.name, (*DROP_COUNTERS, *ERROR_COUNTERS)) for d in chosen}
     outcomes = await context.survey(read_ports, queries, timeout=settings.probe_timeout_seconds)
-    return Observation([Reading(device, outcomes.get(device.lease)) for device in devices])
+    access = read_access(context.paths, (device for device in chosen if device.carries_data))
+    return Observation([Reading(d, outcomes.get(d.lease), access.get(d.name)) for d in devices])

@@ -25,6 +25,11 @@ NO_SUBNET_MANAGER = CODE.reason(
     action="Check the subnet manager with sminfo, from a node that works.",
     scope="shared",
 )
+CANNOT_OPEN = CODE.reason(
+    "CANNOT_OPEN",
+    "The port is active, but its uverbs device is gone, so no job can use it. One that only root can open warns.",
+    action="Try ibv_devinfo as a job's user. Load ib_uverbs and run udevadm trigger, or reload the RDMA driver.",
+)
 SLOW = CODE.reason(
     "SLOW",
     "The link runs below expected_rate_gbps, or below both its siblings and its own earlier rate.",

@@ -22,6 +22,7 @@ class Settings(BaseSettings, frozen=True):
     quiet_seconds: Seconds = 3600
     max_errors_per_hour: dict[str, Count] = {}
     probe_timeout_seconds: Seconds = 8
+    virtual_functions: bool = False
 
     def __post_init__(self) -> None:
         for device, _ in self.listed():

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from checks.readers.sysfs import attribute
+from checks.readers.sysfs import attribute, entries
 
 _CPU_RANGE = re.compile(r"([0-9]{1,6})(?:-([0-9]{1,6}))?")
-_MEM_TOTAL = re.compile(r"^MemTotal: +([0-9]{1,18}) kB", re.MULTILINE)
+_MEM_TOTAL = re.compile(r"^(?:Node [0-9]+ )?MemTotal: +([0-9]{1,18}) kB", re.MULTILINE)
 _ARRAY = re.compile(r"^(md\w+) : (\w+)(.*(?:\n[ \t]+\S.*)*)", re.MULTILINE)
 _MEMBERS = re.compile(r"\[([0-9]{1,4})/([0-9]{1,4})\] \[[U_]+\]")
 _PF_KTHREAD = 0x00200000
@@ -54,9 +54,27 @@ def count_cpus(ranges: str) -> int | None:
     return count
 
 
-def memory_bytes(procfs: str) -> int | None:
-    match = _MEM_TOTAL.search(attribute(f"{procfs}/meminfo"))
+def memory_bytes(folder: str) -> int | None:
+    """MemTotal, of /proc or of a NUMA node's folder."""
+    match = _MEM_TOTAL.search(attribute(f"{folder}/meminfo"))
     return int(match[1]) * 1024 if match else None
+
+
+def memory_sizes(procfs: str, sysfs: str) -> tuple[int | None, int]:
+    """The host's own memory, and that of GPUs.
+
+    On Grace, the driver adds the GPUs' memory to MemTotal as NUMA nodes without CPUs, unless CDMM is on.
+    CXL and persistent memory make such nodes too, through a DAX device, and are the host's.
+    """
+    root, dax = f"{sysfs}/devices/system/node", f"{sysfs}/bus/dax/devices"
+    nodes = [name for name in entries(root) if re.fullmatch(r"node[0-9]+", name)]
+    own = {node for node in nodes if attribute(f"{root}/{node}/cpulist")}
+    if own and len(own) < len(nodes):
+        own |= {f"node{attribute(f'{dax}/{device}/target_node')}" for device in entries(dax)}
+        sizes = {node: memory_bytes(f"{root}/{node}") or 0 for node in nodes}
+        if of_gpus := sum(size for node, size in sizes.items() if node not in own):
+            return sum(sizes.values()) - of_gpus or None, of_gpus
+    return memory_bytes(procfs), 0
 
 
 def module_version(sysfs: str, name: str) -> str | None:

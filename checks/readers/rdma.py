@@ -2,17 +2,23 @@
 
 import os
 import re
+import stat
 from collections.abc import Iterable, Mapping
+from typing import Literal
 
 from msgspec import Struct, structs
 
-from checks import Context, Step
+from checks import Context, Paths, Step
 from checks.readers.sysfs import attribute, driver_of, entries, number
 
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _RATE = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) Gb/sec")
 _BRIDGE_MARK = b"SMDL=SW_MNG"
 _VPD_SECONDS = 3
+_SMI_NAME = re.compile(r"smi[0-9]+")
+
+# Whether a job can open a device. It is unknown where ib_uverbs is not loaded, or /dev is not the host's.
+Access = Literal["open", "root_only", "no_node", "no_uverbs", "unknown"]
 
 
 class Device(Struct, frozen=True):
@@ -22,6 +28,11 @@ class Device(Struct, frozen=True):
     firmware: str = ""
     virtual_function: bool = False
     management_bridge: bool = False  # leads to the NVSwitches of a B200 or B300, not to the fabric
+    sub_device: bool = False  # manages the planes of a ConnectX-8's port, at that port's address
+
+    @property
+    def carries_data(self) -> bool:
+        return not (self.management_bridge or self.sub_device)
 
     @property
     def slot(self) -> str:
@@ -71,7 +82,41 @@ def list_devices(sysfs: str) -> list[Device]:
                 virtual_function=_is_virtual(f"{folder}/device"),
             )
         )
-    return devices
+    # sysfs does not give a sub-device's type. It gets no uverbs device (uverbs_main.c), and its parent does.
+    shared = len({device.address for device in devices}) < len(devices)
+    verbs = _uverbs(sysfs) if shared else {}
+    parents = {device.address for device in devices if device.address and device.name in verbs}
+    return [
+        structs.replace(device, sub_device=True)
+        if _SMI_NAME.fullmatch(device.name) or (device.address in parents and device.name not in verbs)
+        else device
+        for device in devices
+    ]
+
+
+def read_access(paths: Paths, devices: Iterable[Device]) -> dict[str, Access]:
+    """By device. Only uverbs counts: healthy ports can lack issm and umad, which jobs do not open."""
+    if not os.path.isdir(f"{paths.sysfs}/class/infiniband_verbs"):
+        return {device.name: "unknown" for device in devices}
+    verbs = _uverbs(paths.sysfs)
+    return {
+        d.name: _node_access(paths.devfs, verbs[d.name]) if d.name in verbs else "no_uverbs" for d in devices
+    }
+
+
+def _uverbs(sysfs: str) -> dict[str, str]:
+    folder = f"{sysfs}/class/infiniband_verbs"
+    return {attribute(f"{folder}/{name}/ibdev"): name for name in entries(folder)}
+
+
+def _node_access(devfs: str, name: str) -> Access:
+    try:
+        mode = os.stat(f"{devfs}/infiniband/{name}").st_mode
+    except FileNotFoundError:
+        return "no_node" if os.path.isdir(f"{devfs}/infiniband") else "unknown"
+    except OSError:
+        return "unknown"
+    return "open" if mode & (stat.S_IRWXG | stat.S_IRWXO) else "root_only"
 
 
 def read_ports(step: Step, query: Query) -> list[Port]:

@@ -1,11 +1,14 @@
+import errno
 import getpass
+import os
+import shutil
 
 import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from checks import Clear, Outcome
+from checks import Clear, Outcome, Paths
 from checks.host import CHECK
 from checks.host.judge import parse_units
 from checks.host.probe import Firmware, Observation, Scan
@@ -13,6 +16,7 @@ from checks.readers.host import Blocked, blocked_processes, count_cpus, parse_md
 from checks.testing import Bench
 from tests.standins.nvme import install_drives
 from tests.standins.rdma import install_ports
+from tests.standins.system import grace_memory
 
 GIB = 1 << 30
 
@@ -212,3 +216,97 @@ def test_a_configured_host_passes_and_then_each_part_fails(node):
         "USER_LOOKUP(no-such-user-here)",
         "RAID_BROKEN(md0)",
     ]
+
+
+def look(bench, node, **when):
+    verdict = bench.run(Paths(str(node.procfs), str(node.sysfs)), **when)
+    return " ".join([verdict.status, *(f"{f.reason}({f.subject})" for f in verdict.findings)])
+
+
+def interface(node, name, operstate="up", files=("device/vendor",), **values):
+    for file, value in (dict.fromkeys(files, "") | values | {"operstate": operstate}).items():
+        node.write(f"sys/class/net/{name}/{file}", f"{value}\n")
+
+
+@pytest.mark.parametrize(
+    ("wanted", "expected"),
+    [
+        ({"name": "ib0", "min_speed_gbps": 400, "mtu": 4092}, "pass"),
+        ("eth9", "fail INTERFACE_DOWN(eth9)"),
+        ("ib*", "fail INTERFACE_DOWN(ib1)"),
+        ({"name": "ib0", "min_speed_gbps": 800}, "fail INTERFACE_SLOW(ib0)"),
+        ({"name": "ib0", "mtu": 2044}, "fail INTERFACE_MTU(ib0)"),
+        ({"name": "eth0", "min_speed_gbps": 1}, "error NO_RESULT(eth0)"),
+        ("bond0", "warn BOND_DEGRADED(bond0)"),
+    ],
+)
+def test_a_required_interface_is_up_at_its_speed_and_mtu(node, wanted, expected):
+    interface(node, "ib0", speed=400000, mtu=4092)
+    interface(node, "ib1", "down")
+    interface(node, "eth0", speed=-1)
+    interface(node, "eth1", "down")
+    interface(node, "bond0", files=(), **{"bonding/slaves": "eth0 eth1"})
+    assert look(Bench(CHECK, interfaces=[wanted]), node) == expected
+
+
+def test_an_interface_that_was_up_warns_until_it_is_back_or_cleared(node):
+    kinds = {"ib0": ["device/vendor"], "bond0": ["bonding/slaves"], "veth1": [], "vf0": ["device/physfn"]}
+    bench = Bench(CHECK)
+    interface(node, "eth1", "down")
+    for state, expected in [("up", "pass"), ("down", "warn INTERFACE_LOST(bond0) INTERFACE_LOST(ib0)")] * 2:
+        for name, files in kinds.items():
+            interface(node, name, state, files)
+        assert look(bench, node) == expected
+    bench.reboot()
+    assert look(bench, node, clears=[Clear("bond0")]) == "warn INTERFACE_LOST(ib0)"
+
+
+def test_an_interface_that_vanishes_warns_but_one_that_a_reboot_renames_does_not(node):
+    bench = Bench(CHECK)
+    interface(node, "eth0")
+    look(bench, node)
+    shutil.rmtree(node.sysfs / "class/net/eth0")
+    assert look(bench, node) == "warn INTERFACE_LOST(eth0)"
+    bench.reboot()
+    assert look(bench, node) == "pass"
+
+
+def test_a_required_file_system_that_has_shut_down_fails(node, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.EIO, "Input/output error")
+
+    node.write(
+        "proc/self/mountinfo", "1 0 8:1 / / rw - ext4 /dev/a rw\n2 1 9:0 / /raid rw - xfs /dev/md0 rw\n"
+    )
+    assert look(bench := Bench(CHECK, mounts=["/raid"]), node) == "pass"
+    monkeypatch.setattr(os, "getxattr", refuse)
+    assert look(bench, node) == "fail SHUT_DOWN(/raid)"
+
+
+@pytest.mark.parametrize(
+    ("least", "sizes", "expected"),
+    [
+        (940, {}, "pass"),
+        (940, {"of_gpus": 0}, "pass"),
+        (940, {"own": 239}, "fail MEMORY_SIZE(memory)"),
+        (1658, {}, "warn MEMORY_SIZE(memory)"),  # a figure that was taken from MemTotal drains no fleet
+        (1658, {"own": 239}, "fail MEMORY_SIZE(memory)"),
+    ],
+)
+def test_on_grace_the_gpus_memory_is_left_out(node, least, sizes, expected):
+    grace_memory(node, **sizes)
+    assert look(Bench(CHECK, min_memory_gib=least), node) == expected
+
+
+def test_memory_that_was_remembered_with_the_gpus_has_not_shrunk(node):
+    bench = Bench(CHECK)
+    tell(bench, memory_bytes=(956 + 736) * GIB)
+    for sizes, expected in [({}, "pass"), ({"of_gpus": 0}, "pass"), ({"own": 239}, "warn SHRUNK(memory)")]:
+        grace_memory(node, **sizes)
+        assert look(bench, node) == expected
+
+
+def test_cxl_memory_is_the_hosts_own(node):
+    grace_memory(node)
+    node.write("sys/bus/dax/devices/dax0.0/target_node", "2\n")
+    assert look(Bench(CHECK, min_memory_gib=1100), node) == "pass"

@@ -1,9 +1,11 @@
+import shutil
+
 import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from checks import Clear, Outcome
+from checks import Clear, Outcome, Paths
 from checks.rdma import CHECK
 from checks.rdma.probe import Observation, Reading
 from checks.readers.rdma import Device, Port, Query, list_devices, parse_rate, parse_state, read_ports
@@ -268,3 +270,58 @@ def test_the_agent_watches_data_ports_and_leaves_the_others_out(node):
     assert markers(node.check("rdma")) == ["RDMA_LINK[DOWN]", "RDMA_LINK[LINK_ERRORS]"]
     assert node.gate() == "DENY RDMA_LINK[DOWN]: mlx5_0:1 is DOWN (Polling)"
     assert node.metric("rdma_port_events_total", port="mlx5_1:1", counter="symbol_error") == 121
+
+
+def look(bench, node):
+    verdict = bench.run(Paths(str(node.procfs), str(node.sysfs), devfs=str(node.devfs)))
+    return " ".join([verdict.status, *(f"{f.reason}({f.subject})" for f in verdict.findings)])
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        (lambda port: None, "pass"),  # with no issm or umad device at all
+        (lambda port: port.lose_uverbs(), "fail CANNOT_OPEN(mlx5_1:1)"),
+        (lambda port: port.device_node.unlink(), "fail CANNOT_OPEN(mlx5_1:1)"),
+        (lambda port: port.device_node.chmod(0o600), "warn CANNOT_OPEN(mlx5_1:1)"),
+        (lambda port: port.device_node.chmod(0o660), "pass"),
+    ],
+)
+def test_an_active_port_that_no_job_can_open_fails_at_first_sight(node, fault, expected):
+    fault(standin.install_ports(node, 2)[1])
+    assert look(Bench(CHECK), node) == expected
+
+
+@pytest.mark.parametrize("folder", ["sys/class/infiniband_verbs", "dev/infiniband"])
+def test_no_uverbs_at_all_fails_only_where_there_was_one(node, folder):
+    standin.install_ports(node, 1)
+    bench = Bench(CHECK)
+    look(bench, node)
+    shutil.rmtree(node.root / folder)
+    assert look(bench, node) == "fail CANNOT_OPEN(mlx5_0:1)"
+    fresh = Bench(CHECK).run(Paths(sysfs=str(node.sysfs), devfs=str(node.devfs)))
+    assert (fresh.status, "not checked: whether jobs can open 1 port" in fresh.summary) == ("pass", True)
+
+
+@pytest.mark.parametrize("name", ["smi0", "planes"])
+def test_the_planes_of_a_connectx_8_are_no_ports(node, name):
+    standin.Port(node, "mlx5_0", "0000:0b:00.0", rate="800 Gb/sec (4X XDR)").add_planes(name)
+    assert look(Bench(CHECK), node) == look(Bench(CHECK, expected_rate_gbps=800), node) == "pass"
+    assert look(Bench(CHECK, expected_count=4), node) == "fail MISSING()"
+
+
+def test_planes_that_an_earlier_release_remembered_are_forgotten_and_their_card_is_not():
+    bench, parent, planes = Bench(CHECK), card(0), card(0, name="smi0")
+    tell(bench, parent, planes)
+    planes = Reading(msgspec.structs.replace(planes.device, sub_device=True))
+    assert tell(bench, Reading(parent.device, Outcome("timeout")), planes) == "error TIMEOUT(mlx5_0)"
+    assert tell(bench) == "fail MISSING(mlx5_0:1)"
+
+
+def test_virtual_functions_are_watched_if_asked(node):
+    (port,) = standin.install_ports(node, 1)
+    node.write(port.pci / "physfn", "")
+    bench = Bench(CHECK, virtual_functions=True)
+    assert (look(Bench(CHECK), node), look(bench, node)) == ("skip", "pass")
+    port.down()
+    assert look(bench, node) == "fail DOWN(mlx5_0:1)"

@@ -57,3 +57,26 @@ def test_a_real_host_passes_and_its_faults_show(guest, guest_agent):
 
     guest.run("fsfreeze -u /mnt/mirror; until mount -o remount,ro /mnt/mirror; do sleep 0.2; done")
     eventually(lambda: "READ_ONLY" in found() and "BLOCKED_PROCESSES" not in found(), 60)
+
+
+def test_a_real_bond_is_judged_by_its_members_its_mtu_and_its_past(guest, guest_agent):
+    def reasons(settings=""):
+        guest_agent.configure(f"[checks.host]\n{settings}")
+        guest_agent.reload()
+        return [finding["reason"] for finding in guest_agent.fresh("host")["findings"]]
+
+    guest.run("""modprobe bonding max_bonds=0; modprobe dummy
+        ip link add bond9 mtu 9000 type bond mode active-backup miimon 100
+        for link in left right; do ip link add $link type dummy; ip link set $link master bond9; done
+        ip link set bond9 up""")
+    try:
+        guest_agent.configure("[checks.host]")
+        guest_agent.serve()
+        eventually(lambda: reasons('interfaces = [{ name = "bond9", mtu = 9000 }]') == [])
+        guest.run("ip link set left down")
+        wrong = 'interfaces = [{ name = "bond9", mtu = 1500 }]'
+        eventually(lambda: reasons(wrong) == ["INTERFACE_MTU", "BOND_DEGRADED"])
+        guest.run("ip link set right down")
+        eventually(lambda: reasons() == ["INTERFACE_LOST"])
+    finally:
+        guest.run("for link in left right bond9; do ip link delete $link; done")

@@ -10,6 +10,10 @@ def test_a_soft_roce_port_fails_recovers_flaps_and_is_missed(guest, guest_agent)
     with guest.roce_port() as link:
         guest_agent.serve()
         gate_says("ADMIT")
+        guest.run("mv /dev/infiniband/uverbs0 /dev/infiniband/away")
+        gate_says("DENY RDMA_LINK[CANNOT_OPEN]: mlx5_0:1 is active, but")
+        guest.run("mv /dev/infiniband/away /dev/infiniband/uverbs0")
+        gate_says("ADMIT")
         for change, then in (
             ("down", "ADMIT"),
             ("carrier off", "ADMIT"),

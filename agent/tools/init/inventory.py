@@ -68,7 +68,7 @@ async def _cards(context: Context) -> dict[str, Outcome[list[rdma.Port]]]:
     sysfs = context.paths.sysfs
     marks = await rdma.bridge_marks(context)
     devices = rdma.with_bridges(rdma.list_devices(sysfs), (at for at, marked in marks.items() if marked))
-    cards = [device for device in devices if not (device.virtual_function or device.management_bridge)]
+    cards = [device for device in devices if device.carries_data and not device.virtual_function]
     outcomes = await context.survey(rdma.read_ports, {c.lease: rdma.Query(sysfs, c.name) for c in cards})
     return {card.name: outcomes[card.lease] for card in cards}
 
@@ -85,7 +85,9 @@ def read_machine(step: Step, paths: Paths) -> Machine:
     drives = [_drive(each, system, paths) for each in list_controllers(paths.sysfs) if each.local]
     data = {disk for drive in drives if drive.role == "data" for disk in drive.controller.namespaces}
     channel = bool(entries(f"{paths.devfs}/nvidia-caps-imex-channels"))
-    machine = Machine(host.online_cpus(paths.sysfs), host.memory_bytes(paths.procfs), drives, channel)
+    machine = Machine(
+        host.online_cpus(paths.sysfs), host.memory_sizes(paths.procfs, paths.sysfs)[0], drives, channel
+    )
     for mount in mounts:
         if mount.point == "/" or (mount.point in _OF_THE_OS and mount.fstype == "autofs"):
             continue

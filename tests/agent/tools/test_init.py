@@ -20,6 +20,7 @@ from tests.standins.imex import install_imex
 from tests.standins.nvme import Drive, install_drives
 from tests.standins.nvml import DRIVER, DRIVER_NOT_LOADED, install_gpus
 from tests.standins.rdma import Port, install_ports
+from tests.standins.system import grace_memory
 
 
 def mounts(node, *rows):
@@ -114,6 +115,15 @@ def test_no_transport_is_set_where_multi_node_nvlink_cannot_be_tested(node, coun
         node.write("dev/nvidia-caps-imex-channels/channel0", "")
     text = node.healthctl("init").stdout
     assert ("all_reduce" in files.parse(text)["checks"], why in text) == (False, True)
+
+
+def test_neither_a_cards_planes_nor_the_gpus_memory_is_asked_for(node):
+    Port(node, "mlx5_0", "0000:0b:00.0", rate="800 Gb/sec (4X XDR)").add_planes("smi0")
+    host(node)
+    grace_memory(node)
+    checks = files.parse(node.healthctl("init").stdout)["checks"]
+    assert [table["ports"] for name, table in checks.items() if name.startswith("rdma")] == [["mlx5_0:1"]]
+    assert checks["host"]["min_memory_gib"] == 936
 
 
 def test_a_sick_node_is_not_taken_for_the_standard(node):
