@@ -1,15 +1,17 @@
 """GPU memory: row remaps, ECC, SRAM errors and repairs. Flags are faults; counts alone are metrics."""
 
+import re
 from collections.abc import Iterator
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from checks import (
     Case,
     Check,
     Code,
     Context,
+    Count,
     Finding,
     Judgement,
     Metric,
@@ -31,12 +33,15 @@ from checks.rules.gpus import (
     readable,
 )
 from checks.rules.offenders import FaultHistory, declare_offender, escalate, track_offenders
+from checks.rules.timers import Storms
 
 
 class Settings(GpuSettings, frozen=True):
     retired_pages_limit: Annotated[int, Meta(ge=1)] = 63  # DCGM's limit
+    max_corrected_per_minute: Count = 100
 
 
+_DESKTOP_CARD = re.compile(r"GeForce|RTX|Quadro|TITAN")
 _RESET = "Reset the GPU, or reboot the node, once it is idle."
 _RETURN = "Run NVIDIA's field diagnostics and return the GPU."
 
@@ -76,9 +81,15 @@ SPARES_EXHAUSTED = CODE.reason(
     action="Plan to replace the GPU.",
     status="warn",
 )
+CORRECTED_STORM = CODE.reason(
+    "CORRECTED_STORM",
+    "A GPU has corrected more than max_corrected_per_minute memory errors.",
+    action="Reset the GPU when it is idle. If it comes back, run NVIDIA's field diagnostics.",
+    status="warn",
+)
 ECC_OFF = CODE.reason(
     "ECC_OFF",
-    "ECC is off, so memory errors go unnoticed.",
+    "ECC is off, so memory errors go unnoticed. A card that is sold with it off is left out, unless rated.",
     action="Run nvidia-smi -e 1 and reset the GPU.",
     status="warn",
 )
@@ -103,6 +114,7 @@ RETIRED_PAGES = Metric("hbm_retired_pages", "Pages retired in the GPU's life, by
 
 class Memory(Struct):
     records: list[FaultHistory] = []
+    corrected: Storms = field(default_factory=Storms)
 
 
 async def probe(context: Context, settings: Settings) -> Gpus:
@@ -113,6 +125,7 @@ def judge(case: Case[Settings, Gpus, Memory]) -> Judgement:
     outcomes = case.settings.select(case.observation)
     gpus = readable(outcomes)
     findings = [finding for gpu in gpus for finding in _faults(gpu, case.settings)]
+    findings += [*_ecc_off(case, gpus), *_storms(case, gpus)]
     findings.sort(key=lambda finding: finding.repair != "replace")  # the first is the drain reason
     cured_by_reset = [finding for finding in findings if finding.repair == "reset"]
     identities = [gpu.identity for gpu in gpus]
@@ -155,10 +168,26 @@ def _faults(gpu: Gpu, settings: Settings) -> Iterator[Finding]:
         (hbm.retirement_pending, RETIREMENT_PENDING, "has a page retirement pending"),
         (hbm.uncorrected, UNCORRECTED_ECC, f"has had {counted(hbm.uncorrected or 0, 'uncorrected error')}"),
         (exhausted, SPARES_EXHAUSTED, f"has {counted(exhausted, 'bank')} with no spare row"),
-        (hbm.ecc_enabled is False, ECC_OFF, "has ECC off"),
     ):
         if found:
             yield blame(reason, gpu, what)
+
+
+def _ecc_off(case: Case[Settings, Gpus, Memory], gpus: list[Gpu]) -> Iterator[Finding]:
+    for gpu in gpus:
+        default = gpu.hbm.ecc_on_by_default
+        as_sold = _DESKTOP_CARD.search(gpu.name or "") if default is None else not default
+        finding = blame(ECC_OFF, gpu, "has ECC off", status="pass" if as_sold else ECC_OFF.status)
+        if gpu.hbm.ecc_enabled is False and (not as_sold or case.rating(finding) != "pass"):
+            yield finding
+
+
+def _storms(case: Case[Settings, Gpus, Memory], gpus: list[Gpu]) -> Iterator[Finding]:
+    corrected = {gpu.address: gpu.hbm.corrected for gpu in gpus if gpu.hbm.corrected is not None}
+    found = case.memory.corrected.advance(case, corrected, case.settings.max_corrected_per_minute)
+    for gpu in gpus:
+        if gpu.address in found:
+            yield blame(CORRECTED_STORM, gpu, f"had a burst of {found[gpu.address]} corrected errors")
 
 
 def _repairs(hbm: Hbm) -> str:

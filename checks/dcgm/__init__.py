@@ -1,60 +1,15 @@
 """NVIDIA's own GPU diagnostic, `dcgmi diag`."""
 
-from checks import NO_RESULT, Active, Case, Check, Code, Finding, Judgement, Metric, Summary, counted
-from checks.dcgm.output import Diagnosis, Problem, Result, canonical, parse
+from checks import NO_RESULT, Active, Case, Check, Finding, Judgement, Metric, Summary, counted
+from checks.dcgm.output import Diagnosis, canonical, parse
 from checks.dcgm.probe import Observation, probe
+from checks.dcgm.rating import finding_of
+from checks.dcgm.reasons import CODE, GPUS_UNTESTED, REQUIRED_TEST
 from checks.dcgm.settings import Settings
 from checks.rules.gpus import GPU_CHECKS
 
 _TIMEOUT_SECONDS = {1: 300.0, 2: 1200.0, 3: 5400.0, 4: 18000.0}
-
-# From dcgm_errors.h.
-_ISOLATE, _CONFIG, _RESET = 2, 5, 6
-_HARDWARE = range(9, 16)
-_SOFTWARE = range(3, 9)
-_OF_THE_TEST_ITSELF = (3, 4, 7, 16)  # configuration, a library, launching EUD, DCGM's internals
-
-CODE = Code("DCGM_FAILED")
-TEST_FAILED = CODE.reason(
-    "TEST_FAILED",
-    "A DCGM test failed.",
-    action="Follow DCGM's advice in the detail. If it recurs after a power-cycle, call the vendor.",
-)
-NEEDS_RESET = CODE.reason(
-    "NEEDS_RESET",
-    "DCGM found a hardware state that a GPU reset clears, such as a pending row remap.",
-    action="Reset the GPU or reboot, then run healthctl check dcgm again.",
-    repair="reset",
-)
-DEPLOYMENT = CODE.reason(
-    "DEPLOYMENT",
-    "DCGM found the node's software or settings unfit. That blames no hardware.",
-    action="Correct what the detail names, then run healthctl check dcgm again.",
-)
-REQUIRED_TEST = CODE.reason(
-    "REQUIRED_TEST",
-    "A test that must pass (at level 4: EUD and NVBandwidth) is missing, was skipped or did not pass.",
-    action="Install DCGM 4 with its proprietary plugins and the EUD package for this driver, or set require_tests.",
-)
-WARNING = CODE.reason(
-    "WARNING",
-    "DCGM warned, without failing the test.",
-    action="Read DCGM's text in the detail.",
-    status="warn",
-)
-TEST_BROKE = CODE.reason(
-    "TEST_BROKE",
-    "A DCGM test could not be carried out, which says nothing about the GPU.",
-    action="Correct what the detail names; nv-hostengine's log has more. Then run healthctl check dcgm again.",
-    status="error",
-    scope="agent",
-)
-GPUS_UNTESTED = CODE.reason(
-    "GPUS_UNTESTED",
-    "DCGM tested fewer GPUs than the PCI bus shows.",
-    action="Run healthctl check gpu and dcgmi discovery -l. Restart nv-hostengine if only it lacks a GPU.",
-    status="error",
-)
+_FOUND_ERRORS = (226, 205)  # DCGM_ST_NVVS_ERROR and DCGM_ST_NVVS_ISOLATE_ERROR, as exit codes
 
 TESTS = Metric("dcgm_results", "Results of the last diagnostic: one for each test and GPU.")
 
@@ -72,7 +27,9 @@ def judge(case: Case[Settings, Observation, None]) -> Judgement:
         yield NO_RESULT("dcgmi", f"DCGM could not run: {' '.join(diagnosis.runtime_error.split())}")
         if not diagnosis.results:
             return
-    findings = [finding for result in diagnosis.results if (finding := _finding(result, diagnosis))]
+    findings = [
+        finding for result in diagnosis.results if (finding := finding_of(result, diagnosis, settings))
+    ]
     findings += filter(None, (_unmet(canonical(test), diagnosis) for test in settings.required_tests))
     yield from findings
     if not any(finding.status in ("fail", "error") for finding in findings):
@@ -80,34 +37,10 @@ def judge(case: Case[Settings, Observation, None]) -> Judgement:
     for status in ("pass", "warn", "fail", "skip"):
         yield TESTS(sum(result.status == status for result in diagnosis.results), status=status)
     yield Summary(_summary(settings, diagnosis))
+    if seen.comparison_refused:
+        yield Summary("not checked: speed between GPUs, which needs DCGM 3.3.5")
     if findings and seen.kept:
         yield Summary(f"its output is in {seen.kept}")
-
-
-def _finding(result: Result, diagnosis: Diagnosis) -> Finding | None:
-    problems, subject = result.problems, result.entity or result.test
-    serial = diagnosis.serials.get(result.entity)
-    where = (f" on {result.entity}" if result.entity else "") + (f" (serial {serial})" if serial else "")
-    why = " ".join(problem.text for problem in problems) or result.info or "DCGM gave no reason"
-    if result.status not in ("pass", "warn", "fail", "skip"):
-        return TEST_BROKE(subject, f"{result.test}{where} has the unknown status {result.status!r}: {why}")
-    if result.status != "fail":
-        warned = problems or result.status == "warn"
-        return WARNING(subject, f"{result.test}{where} ({result.status}): {why}") if warned else None
-    detail = f"{result.test} failed{where}: {why}"
-    if not problems or any(problem.severity == _ISOLATE for problem in problems):
-        return TEST_FAILED(subject, detail)
-    if all(problem.severity == _RESET and problem.category in _HARDWARE for problem in problems):
-        return NEEDS_RESET(subject, detail)
-    if result.deployment and all(problem.category in _SOFTWARE for problem in problems):
-        return DEPLOYMENT(subject, detail)
-    return (TEST_BROKE if all(map(_is_about_the_test, problems)) else TEST_FAILED)(subject, detail)
-
-
-def _is_about_the_test(problem: Problem) -> bool:
-    return problem.category in _OF_THE_TEST_ITSELF or (
-        problem.severity == _CONFIG and problem.category in _SOFTWARE
-    )
 
 
 def _unmet(test: str, diagnosis: Diagnosis) -> Finding | None:
@@ -132,10 +65,14 @@ def _unproven(settings: Settings, seen: Observation, diagnosis: Diagnosis, exit_
     ]
     loaded = {result.entity for result in ran if result.entity.startswith("GPU")}
     tested = diagnosis.gpus if settings.level == 1 else len(loaded)
-    if exit_code:
+    # DCGM 4 exits so for any error that a result carries, even a skipped one (dcgmi/Diag.cpp).
+    explained = exit_code in _FOUND_ERRORS and any(result.problems for result in diagnosis.results)
+    if exit_code and not explained:
         yield NO_RESULT("dcgmi", f"dcgmi exited with code {exit_code}, yet reported no failed test")
     elif not ran:
         yield NO_RESULT("dcgmi", f"DCGM ran no test of level {settings.level}")
+    elif settings.level == 1 and not (diagnosis.gpus or diagnosis.version):
+        yield Summary("this old DCGM does not say which GPUs it tested")
     elif tested < (expected := max(seen.gpus_on_bus, diagnosis.gpus, 1)):
         yield GPUS_UNTESTED("", f"DCGM tested {tested} of {counted(expected, 'GPU')}")
 
@@ -146,7 +83,8 @@ def _summary(settings: Settings, diagnosis: Diagnosis) -> str:
     skipped = sorted({result.test for result in diagnosis.results if result.status == "skip"})
     return (
         f"DCGM {diagnosis.version or 'of unknown version'}, level {settings.level}: {len(passed)} of "
-        f"{len(tests)} tests passed on {counted(diagnosis.gpus, 'GPU')}"
+        f"{len(tests)} tests passed"
+        + (f" on {counted(diagnosis.gpus, 'GPU')}" if diagnosis.gpus else "")
         + (f"; skipped: {', '.join(skipped)}" if skipped else "")
     )
 
@@ -161,5 +99,5 @@ CHECK = Check(
     # The checks that ask NVML: EUD takes control of the GPUs, which they would report as a fault.
     active=Active(_TIMEOUT_SECONDS[3], suspends=GPU_CHECKS),
     timeout_for=lambda settings: _TIMEOUT_SECONDS[settings.level],
-    probe_settings=("level", "parameters"),
+    probe_settings=("level", "parameters", "slow_gpu_percent"),
 )

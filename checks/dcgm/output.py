@@ -12,11 +12,12 @@ _RENAMED = {"eud_test": "eud", "cpu_eud_test": "cpu_eud", "gpu_memory": "memory"
 
 
 class Problem(Struct, frozen=True):
-    """`severity` and `category` are the enums of dcgm_errors.h; 0 where DCGM gave none."""
+    """`severity`, `category` and `error` are the enums of dcgm_errors.h; 0 where DCGM gave none."""
 
     text: str
     severity: int = 0
     category: int = 0
+    error: int = 0
 
 
 class Result(Struct, frozen=True):
@@ -41,6 +42,7 @@ class _Warning(Struct):
     warnings: str = ""  # DCGM 3's deployment tests spell it so
     error_severity: int = 0
     error_category: int = 0
+    error_id: int = 0
 
 
 # DCGM 3 fills its arrays by index, so any of them can have nulls.
@@ -155,6 +157,6 @@ def _problems(raw: _Result) -> tuple[Problem, ...]:
     return tuple(
         Problem(each)
         if isinstance(each, str)
-        else Problem(each.warning or each.warnings, each.error_severity, each.error_category)
+        else Problem(each.warning or each.warnings, each.error_severity, each.error_category, each.error_id)
         for each in filter(None, [raw.warnings] if isinstance(raw.warnings, str) else raw.warnings)
     )

@@ -13,6 +13,7 @@ from checks.readers.pci import nvidia_gpus
 
 _PR_SET_PDEATHSIG = 1
 _ABORT_SECONDS = 60  # dcgmi itself waits 25 s for a diagnostic to stop
+_BAD_PARAMETER = "Invalid Parameter String"  # NvidiaValidationSuite.cpp
 _OUTPUT_BYTES = 4 << 20
 
 
@@ -26,18 +27,26 @@ class Observation(Struct, frozen=True):
     outcome: Outcome[Said]
     gpus_on_bus: int = 0
     kept: str = ""
+    comparison_refused: bool = False
 
 
 async def probe(context: Context, settings: Settings) -> Observation:
-    argv = ["dcgmi", "diag", "--run", str(settings.level), "--json"]
-    if settings.parameters:
-        argv += ["--parameters", ";".join(settings.parameters)]
+    async def diagnose(*parameters: str) -> Outcome[Said]:
+        argv = ["dcgmi", "diag", "--run", str(settings.level), "--json"]
+        if joined := ";".join(filter(None, parameters)):
+            argv += ["--parameters", joined]
+        return await context.call(run_dcgmi, (argv, context.remaining()))
+
     context.progress(f"level {settings.level}")
-    outcome = await context.call(run_dcgmi, (argv, context.remaining()))
+    outcome = await diagnose(*settings.parameters, settings.comparison)
+    said = outcome.value
+    # Before 3.3.5, or without that test's plugin, DCGM refuses the parameter and runs nothing.
+    if refused := bool(settings.comparison and said and _BAD_PARAMETER in said.stdout + said.stderr):
+        outcome = await diagnose(*settings.parameters)
     kept = ""
     if said := outcome.value:
         kept = await context.keep("dcgmi-diag.txt", (said.stdout + said.stderr).encode())
-    return Observation(outcome, len(nvidia_gpus(context.paths.sysfs)), kept)
+    return Observation(outcome, len(nvidia_gpus(context.paths.sysfs)), kept, refused)
 
 
 def run_dcgmi(step: Step, given: tuple[list[str], float]) -> Said:

@@ -1,5 +1,6 @@
 """The keys of `[checks.dcgm]`."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -11,6 +12,14 @@ class Settings(BaseSettings, frozen=True):
     level: Literal[1, 2, 3, 4] = 3
     require_tests: tuple[Annotated[str, Meta(min_length=1)], ...] | None = None
     parameters: tuple[Annotated[str, Meta(pattern=r"^[^;=\x00]+\.[^;=\x00]+=[^;\x00]*$")], ...] = ()
+    slow_gpu_percent: Annotated[float, Meta(ge=0, lt=100)] = 10
+
+    @property
+    def comparison(self) -> str:
+        """The parameter that has DCGM compare the GPUs' speed, unless the site sets its own or wants none."""
+        own = any(re.search(r"(?i)\.gflops_tolerance_pcnt\s*=", parameter) for parameter in self.parameters)
+        wanted = self.level >= 3 and self.slow_gpu_percent and not own
+        return f"diagnostic.gflops_tolerance_pcnt={self.slow_gpu_percent / 100:g}" if wanted else ""
 
     @property
     def required_tests(self) -> tuple[str, ...]:

@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from checks import Case, Finding, Metric, Reason, Sample
-from checks.gpu import reasons
+from checks.gpu import reasons, slowdown
 from checks.gpu.settings import Settings
 from checks.readers.nvml import Gpu
 from checks.rules.gpus import blame, gauges, recovery
-from checks.rules.timers import Timers
+from checks.rules.timers import Storms, Timers
 
 INFO = Metric("gpu_info", "Always 1; the labels identify the GPU and its driver.")
 TEMPERATURE = Metric("gpu_temperature_celsius", "The temperature of the GPU's core.")
 MEMORY_TEMPERATURE = Metric("gpu_memory_temperature_celsius", "The temperature of the GPU's memory.")
+MARGIN = Metric("gpu_temperature_margin_celsius", "Degrees left below the highest operating temperature.")
 CLOCKS_HELD = Metric("gpu_clocks_held", "1 while this cause keeps the GPU's clocks down.")
 RECOVERY = Metric("gpu_recovery_action", "NVML's number for the recovery that the GPU needs; 0 is none.")
 MIG = Metric("gpu_mig_enabled", "1 if the GPU is in MIG mode.")
@@ -21,13 +22,16 @@ PCIE_LANES = Metric("gpu_pcie_lanes", "The current width of the PCIe link.")
 PCIE_GENERATION = Metric("gpu_pcie_generation", "The current generation of the PCIe link.")
 PCIE_REPLAYS = Metric("gpu_pcie_replays_total", "PCIe packets sent again.", "counter")
 
-_HARDWARE_CAUSES = {0x40: "hardware_thermal", 0x80: "power_brake", 0x8: "hardware_slowdown"}
-_SOFTWARE_THERMAL = 0x20
-_CAUSES = {**_HARDWARE_CAUSES, _SOFTWARE_THERMAL: "software_thermal", 0x4: "power_cap"}
+_HARDWARE_CAUSES = {**slowdown.HARDWARE, 0x8: "hardware_slowdown"}
+[_SOFTWARE_THERMAL] = slowdown.SOFTWARE
+_CAUSES = {**_HARDWARE_CAUSES, **slowdown.SOFTWARE, 0x4: "power_cap"}
+_HEAT = (reasons.OVERHEATED.name, reasons.HOT.name)
 _LOWEST_LIMIT = 50  # newer GPUs keep their limits as small margins, which are no temperatures
 
 
-def faults(case: Case[Settings, Any, Any], gpus: list[Gpu], timers: Timers) -> Iterator[Finding]:
+def faults(
+    case: Case[Settings, Any, Any], gpus: list[Gpu], timers: Timers, slowdowns: slowdown.Slowdowns
+) -> Iterator[Finding]:
     settings = case.settings
     strains = {
         f"{reason.name} {gpu.address}": (reason, gpu, what)
@@ -39,7 +43,11 @@ def faults(case: Case[Settings, Any, Any], gpus: list[Gpu], timers: Timers) -> I
         if seconds >= settings.lasting_seconds:
             reason, gpu, what = strains[name]
             findings.append(blame(reason, gpu, f"{what} for {seconds:.0f} s"))
-    reported = {finding.subject for finding in findings if finding.reason != reasons.SLOWDOWN.name}
+    told = {(f.subject, f.reason in _HEAT) for f in findings}  # one finding for heat, and one for slowdown
+    findings += [
+        f for f in slowdown.faults(case, gpus, slowdowns) if (f.subject, f.reason in _HEAT) not in told
+    ]
+    reported = {f.subject for f in findings if f.reason in _HEAT}
     for gpu in gpus:
         if number := gpu.recovery_action:
             need, action, repair = recovery(number)
@@ -52,27 +60,48 @@ def faults(case: Case[Settings, Any, Any], gpus: list[Gpu], timers: Timers) -> I
     yield from findings
 
 
+def replay_storms(case: Case[Settings, Any, Any], gpus: list[Gpu], storms: Storms) -> Iterator[Finding]:
+    replays = {gpu.address: gpu.pcie_replays for gpu in gpus if gpu.pcie_replays is not None}
+    found = storms.advance(case, replays, case.settings.max_pcie_replays_per_minute)
+    for gpu in gpus:
+        if gpu.address in found:
+            yield blame(reasons.PCIE_REPLAYS, gpu, f"had a burst of {found[gpu.address]} PCIe replays")
+
+
 def _strains(gpu: Gpu, settings: Settings) -> Iterator[tuple[Reason, str]]:
     """What counts only if it lasts: the slowdown bit also shows during an ordinary change of clocks."""
     events = gpu.clock_events or 0
     if causes := [cause.replace("_", " ") for bit, cause in _HARDWARE_CAUSES.items() if events & bit]:
         yield reasons.SLOWDOWN, f"has been held back by {', '.join(causes)}"
     if limit := _overheated(gpu, settings):
-        yield reasons.OVERHEATED, f"is at {gpu.temperature} C, and has been at {limit} C or more"
+        yield reasons.OVERHEATED, f"is at {_degrees(gpu)}, and has been at {limit} or more"
     elif events & _SOFTWARE_THERMAL:
         yield reasons.HOT, "has been slowed by the driver for its temperature"
 
 
-def _overheated(gpu: Gpu, settings: Settings) -> int | None:
+def _overheated(gpu: Gpu, settings: Settings) -> str:
     """The failing temperature, if the GPU has reached it."""
     if (most := settings.max_temperature_celsius) is not None:
-        return most + 1 if (gpu.temperature or 0) > most else None
-    return gpu.slowdown_temperature if _reached(gpu.temperature, gpu.slowdown_temperature) else None
+        return f"{most + 1} C" if (gpu.temperature or 0) > most else ""
+    if _reached(gpu.temperature, gpu.slowdown_temperature):
+        return f"{gpu.slowdown_temperature} C"
+    margin, limit = gpu.temperature_margin, gpu.slowdown_margin
+    return (
+        "its slowdown temperature"
+        if margin is not None and limit is not None and margin <= limit <= 0
+        else ""
+    )
+
+
+def _degrees(gpu: Gpu) -> str:
+    margin = "" if gpu.temperature_margin is None else f"a margin of {gpu.temperature_margin} C"
+    return " with ".join(filter(None, ["" if gpu.temperature is None else f"{gpu.temperature} C", margin]))
 
 
 def _heat(gpu: Gpu, settings: Settings) -> str:
-    if _overheated(gpu, settings) or _reached(gpu.temperature, gpu.max_temperature):
-        return f"is at {gpu.temperature} C"
+    no_margin = gpu.temperature_margin is not None and gpu.temperature_margin <= 0
+    if no_margin or _overheated(gpu, settings) or _reached(gpu.temperature, gpu.max_temperature):
+        return f"is at {_degrees(gpu)}"
     if _reached(gpu.memory_temperature, gpu.max_memory_temperature):
         return f"has its memory at {gpu.memory_temperature} C"
     return ""
@@ -82,12 +111,22 @@ def _reached(temperature: int | None, limit: int | None) -> bool:
     return temperature is not None and limit is not None and _LOWEST_LIMIT <= limit <= temperature
 
 
+def _has_limit(gpu: Gpu, settings: Settings) -> bool:
+    limits = (gpu.slowdown_temperature or 0, gpu.max_temperature or 0)
+    return (
+        bool(settings.max_temperature_celsius)
+        or gpu.temperature_margin is not None
+        or max(limits) >= _LOWEST_LIMIT
+    )
+
+
 def lacking(gpus: list[Gpu], settings: Settings) -> dict[str, int]:
     width = bool(settings.expected_pcie_width)
     return {
         "recovery action": sum(gpu.recovery_action is None for gpu in gpus),
         "slowdown": sum(gpu.clock_events is None for gpu in gpus),
         "temperature": sum(gpu.temperature is None for gpu in gpus),
+        "temperature limit": sum(g.temperature is not None and not _has_limit(g, settings) for g in gpus),
         "processes": sum(gpu.pids is None for gpu in gpus),
         "PCIe width": sum(width and bool(gpu.c2c or not gpu.pcie_width) for gpu in gpus),
     }
@@ -105,6 +144,7 @@ def samples(gpu: Gpu) -> Iterator[Sample]:
     readings = [
         (TEMPERATURE, gpu.temperature),
         (MEMORY_TEMPERATURE, gpu.memory_temperature or None),  # 0 where there is no sensor
+        (MARGIN, gpu.temperature_margin),
         (RECOVERY, gpu.recovery_action),
         (MIG, gpu.mig),
         (PROCESSES, None if gpu.pids is None else len(gpu.pids)),

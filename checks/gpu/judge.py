@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from msgspec import Struct, field
 
 from checks import Case, Finding, Judgement, Metric, Outcome, Remember, Skip, Summary, counted
-from checks.gpu import condition, reasons
+from checks.gpu import condition, reasons, slowdown
 from checks.gpu.probe import Observation
 from checks.gpu.settings import Settings
 from checks.readers.nvml import Gpu, Gpus, Return
 from checks.readers.nvml.readings import INIT_STEP, Identity
 from checks.rules.gpus import ALL_IGNORED, NO_GPU, blame, blind_spots, not_offered, readable
 from checks.rules.offenders import FaultHistory, escalate, track_offenders
-from checks.rules.timers import Timers
+from checks.rules.timers import Storms, Timers
 
 PRESENT = Metric("gpus_present", "GPUs on the PCI bus.")
 EXPECTED = Metric("gpus_expected", "GPUs that should be on the PCI bus.")
@@ -23,6 +23,8 @@ class Memory(Struct):
     records: list[FaultHistory] = []
     hangs: Timers = field(default_factory=Timers)
     strains: Timers = field(default_factory=Timers)
+    slowdowns: slowdown.Slowdowns = field(default_factory=slowdown.Slowdowns)
+    replays: Storms = field(default_factory=Storms)
 
 
 GpuCase = Case[Settings, Observation, Memory]
@@ -48,7 +50,8 @@ def judge(case: GpuCase) -> Judgement:
     faults = [
         *_missing(len(outcomes), expected, gone),
         *unreachable,
-        *condition.faults(case, gpus, memory.strains),
+        *condition.faults(case, gpus, memory.strains, memory.slowdowns),
+        *condition.replay_storms(case, gpus, memory.replays),
         *_leftovers(case, gpus),
     ]
     own = [fault for fault in faults if fault.repair == "reset"]

@@ -42,8 +42,14 @@ HUNG = CODE.reason(
 )
 SLOWDOWN = CODE.reason(
     "SLOWDOWN",
-    "The hardware has kept a GPU's clocks down for lasting_seconds.",
+    "The hardware has kept a GPU's clocks down for lasting_seconds, at once or in spells that add up.",
     action="Look at the node's cooling and power supplies.",
+)
+SLOWED = CODE.reason(
+    "SLOWED",
+    "Heat or the power brake holds a GPU's clocks down, or did lately, though not yet for lasting_seconds.",
+    action=SLOWDOWN.action,
+    status="warn",
 )
 OVERHEATED = CODE.reason(
     "OVERHEATED",
@@ -61,6 +67,12 @@ PCIE_WIDTH = CODE.reason(
     "A GPU's PCIe link is narrower than expected_pcie_width.",
     action="Power-cycle the node; if the link stays narrow, reseat the GPU.",
     repair="reset",
+)
+PCIE_REPLAYS = CODE.reason(
+    "PCIE_REPLAYS",
+    "A GPU's PCIe link has sent more than max_pcie_replays_per_minute packets again.",
+    action="Look for PCIe errors with dmesg. If it goes on, reseat the GPU and its riser or cable.",
+    status="warn",
 )
 LEFTOVER_PROCESS = CODE.reason(
     "LEFTOVER_PROCESS",

@@ -21,6 +21,7 @@ class Host(Struct):
     command_service: bool | None = None  # None where the config does not say
     daemon_running: bool = False
     names: list[str] = []  # its host name and addresses
+    masked: bool = False  # systemd's unit, which NVIDIA's DRA driver for Kubernetes requires
 
 
 def inspect_host(step: Step, where: Where) -> Host:
@@ -31,6 +32,8 @@ def inspect_host(step: Step, where: Where) -> Host:
     with contextlib.suppress(OSError), open(where.config, errors="replace") as file:
         host.command_service = command_service(file.read(1 << 20))
     step("look for nvidia-imex")
+    units = (f"{where.procfs}/self/root/{top}/systemd/system/nvidia-imex.service" for top in ("etc", "run"))
+    host.masked = any(os.path.islink(unit) and os.readlink(unit) == os.devnull for unit in units)
     pids = filter(str.isdigit, os.listdir(where.procfs))
     host.daemon_running = any(attribute(f"{where.procfs}/{pid}/comm") == "nvidia-imex" for pid in pids)
     host.names = [socket.gethostname()] + [

@@ -56,6 +56,9 @@ ImexCase = Case[Settings, Observation, Memory]
 
 def judge(case: ImexCase) -> Judgement:
     seen, memory, mode = case.observation, case.memory, case.settings.mode
+    if seen.system == "no_fabric":
+        yield Skip("no GPU is in an NVLink fabric now, so IMEX has nothing to serve; nvlink judges that")
+        return
     if seen.system != "unknown":
         memory.system = seen.system
     if mode == "auto" and memory.system != "multi_node":
@@ -64,6 +67,12 @@ def judge(case: ImexCase) -> Judgement:
         return
     assert seen.daemon is not None
     ready = is_ready(seen.daemon)
+    if mode == "auto" and not ready and seen.host and seen.host.value and seen.host.value.masked:
+        yield Remember(memory)
+        yield Skip(
+            f"{SERVICE}.service is masked, as where Kubernetes runs IMEX in pods; mode can overrule that"
+        )
+        return
     said = list(_judge_domain(case) if ready else _judge_daemon(case, seen.daemon))
     yield Remember(memory)
     if seen.daemon.end == "done":

@@ -10,9 +10,9 @@ from checks.imex.host import Host, Where, inspect_host
 from checks.imex.output import READY, parse_domain, parse_state
 from checks.imex.settings import DEFAULT_CONFIG, Settings
 from checks.readers.nvml import Gpus, observe_gpus, read_gpus
-from checks.rules.gpus import readable
+from checks.rules.gpus import in_rack_tray, readable
 
-System = Literal["multi_node", "single_node", "no_gpu", "unknown"]
+System = Literal["multi_node", "single_node", "no_fabric", "no_gpu", "unknown"]
 
 
 class Observation(Struct):
@@ -29,7 +29,7 @@ async def probe(context: Context, settings: Settings) -> Observation:
         seen.system = _system(context.last(read_gpus) or {})
         if seen.system != "multi_node":
             seen.system = _system(await observe_gpus(context))
-        if seen.system in ("single_node", "no_gpu"):
+        if seen.system in ("single_node", "no_fabric", "no_gpu"):
             return seen
 
     config = [] if settings.config_path == DEFAULT_CONFIG else ["-c", settings.config_path]
@@ -63,7 +63,9 @@ def _system(outcomes: Gpus) -> System:
         return "no_gpu"
     if any(gpu.fabric and gpu.fabric.cluster for gpu in readable(outcomes)):
         return "multi_node"
-    for gpu in readable({address: outcome for address, outcome in outcomes.items() if outcome.end == "done"}):
+    gpus = readable({address: outcome for address, outcome in outcomes.items() if outcome.end == "done"})
+    for gpu in gpus:
         if gpu.fabric.registered if gpu.fabric else "fabric" not in gpu.failures:
-            return "single_node"
-    return "unknown"
+            return "no_fabric" if not gpu.fabric and in_rack_tray(gpu, gpus) else "single_node"
+    # With its links off, a GPU in MIG mode may never register.
+    return "no_fabric" if sum(bool(gpu.mig) for gpu in gpus) == len(outcomes) else "unknown"

@@ -1,5 +1,6 @@
 """What the judges of NVML's readings have in common: whom to judge, and what to say of silence."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, NamedTuple
 
@@ -64,6 +65,16 @@ class GpuSettings(GpuChoice, frozen=True):
 def readable(gpus: Gpus) -> list[Gpu]:
     """Those that answered, if only in part: a fault read before a hang still stands."""
     return [outcome.value for outcome in gpus.values() if outcome.value and outcome.value.opened]
+
+
+def in_rack_tray(gpu: Gpu, gpus: Sequence[Gpu]) -> bool:
+    """Whether it is built for a rack's fabric, whatever it says of that fabric now.
+
+    A GB200 NVL4 has the same name, but links its GPUs to each other, and a GB300 workstation has one.
+    """
+    by_kind = re.search(r"\bGB[23]00\b", gpu.name or "") or (gpu.c2c and gpu.linked_to == "switch")
+    peers = [peer for peer in gpus if peer.name == gpu.name]
+    return bool(by_kind) and len(peers) > 1 and not any(peer.linked_to == "gpu" for peer in peers)
 
 
 def blame(reason: Reason, gpu: Gpu, what: str, **changes: str) -> Finding:

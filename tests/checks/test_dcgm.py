@@ -76,11 +76,59 @@ def test_hardware_is_blamed_only_where_dcgm_blames_it(
 
 
 @both_versions
-@pytest.mark.parametrize("status", ["Warn", "Pass"])
+@pytest.mark.parametrize("status", ["Warn", "Pass", "Skip"])
 def test_a_warning_is_shown(major, status):
-    verdict = judge(document(major=major, pcie={0: outcome(status, "Clocks were throttled")}))
+    verdict = judge(
+        document(major=major, pcie={0: outcome(status, "Clocks were throttled")}), 226 * (major == 4)
+    )
     assert found(verdict) == [("warn", "WARNING", "GPU 0")]
     assert "Clocks were throttled" in verdict.findings[0].detail
+
+
+@both_versions
+@pytest.mark.parametrize(
+    ("text", "error", "severity", "category", "expected"),
+    [
+        ("Thermal violations totaling 0.0 seconds", 41, dcgm.MONITOR, 9, ("warn", "WARNING", "none")),
+        ("A field could not be read", 27, dcgm.MONITOR, dcgm.INTERNAL, ("error", "TEST_BROKE", "none")),
+        ("CUDA could not start", 108, dcgm.MONITOR, dcgm.CUDA, ("error", "TEST_BROKE", "none")),
+        ("Row remapping failed", 80, dcgm.RESET, dcgm.MEMORY, ("fail", "TEST_FAILED", "replace")),
+        ("Row remapping failed", 80, dcgm.ISOLATE, dcgm.MEMORY, ("fail", "TEST_FAILED", "replace")),
+        ("Recovery action: 2", 126, dcgm.ISOLATE, 15, ("fail", "NEEDS_RESET", "reset")),
+        ("Recovery action: 3", 127, dcgm.RESET, 15, ("fail", "TEST_FAILED", "none")),
+        ("Detected XID 119 for GPU 0", 101, dcgm.TRIAGE, 5, ("fail", "TEST_FAILED", "reset")),
+        ("Detected XID 94 for GPU 0", 101, dcgm.TRIAGE, 5, ("warn", "WARNING", "none")),
+        ("Detected XID 149 for GPU 0", 101, dcgm.TRIAGE, 5, ("warn", "WARNING", "none")),
+        ("Detected XID 43 for GPU 0", 101, dcgm.TRIAGE, 5, ("pass", "WARNING", "none")),
+        ("Detected 9.00 GFLOPs for GPU 0", 110, dcgm.TRIAGE, 2, ("warn", "SLOW_GPU", "none")),
+    ],
+)
+def test_dcgms_severity_decides_and_remedies_agree_with_the_other_checks(
+    major, text, error, severity, category, expected
+):
+    said = document(major=major, memory={0: outcome("Fail", text, severity, category, error)})
+    assert [(f.status, f.reason, f.repair) for f in judge(said, 226).findings] == [expected]
+
+
+def test_a_mild_error_hides_no_grave_one_and_a_grave_one_fails_a_test_that_passed():
+    mild, grave = outcome("Fail", "warm", dcgm.MONITOR, 9), outcome("Pass", "bad", dcgm.ISOLATE)
+    both = mild | {"warnings": mild["warnings"] + grave["warnings"]}
+    for result in (both, grave):
+        assert found(judge(document(memory={0: result}), 205)) == [("fail", "TEST_FAILED", "GPU 0")]
+
+
+def test_a_site_that_sets_dcgms_own_tolerance_gets_dcgms_verdict():
+    slow = document(memory={0: outcome("Fail", "slow", dcgm.TRIAGE, 2, 110)})
+    assert judge(slow, 226, parameters=["diagnostic.gflops_tolerance_pcnt=0.2"]).status == "fail"
+
+
+def test_the_gpus_speeds_are_compared_where_dcgm_can(node):
+    tool = Dcgm(node)
+    assert "not checked" not in node.check("dcgm")["summary"]
+    assert tool.arguments()[-2:] == ["--parameters", "diagnostic.gflops_tolerance_pcnt=0.1"]
+    tool.downgrade()
+    result = node.check("dcgm")
+    assert (result["status"], "not checked: speed between GPUs" in result["summary"]) == ("pass", True)
 
 
 def test_a_failure_of_no_one_gpu_is_read_from_the_tests_summary():

@@ -153,11 +153,15 @@ def test_a_child_that_never_reached_nvml_blames_no_gpu():
     ("reading", "at_first", "lasting"),
     [
         ({"clock_events": 0x8}, "pass", ("fail", "SLOWDOWN")),
-        ({"clock_events": 0x40}, "pass", ("fail", "SLOWDOWN")),
-        ({"clock_events": 0x80}, "pass", ("fail", "SLOWDOWN")),
+        ({"clock_events": 0x40}, "warn", ("fail", "SLOWDOWN")),
+        ({"clock_events": 0x80}, "warn", ("fail", "SLOWDOWN")),
         ({"clock_events": 0x20}, "pass", ("warn", "HOT")),
         ({"temperature": 87}, "warn", ("warn", "HOT")),
         ({"memory_temperature": 95}, "warn", ("warn", "HOT")),
+        ({"temperature_margin": 1, "slowdown_margin": -2}, "pass", None),
+        ({"temperature_margin": 0, "slowdown_margin": -2}, "warn", ("warn", "HOT")),
+        ({"temperature_margin": -2, "slowdown_margin": -2}, "warn", ("fail", "OVERHEATED")),
+        ({"temperature_margin": -9}, "warn", ("warn", "HOT")),
         ({"temperature": 90}, "warn", ("fail", "OVERHEATED")),
     ],
 )
@@ -166,7 +170,59 @@ def test_heat_and_slowdown_fail_only_when_they_last(reading, at_first, lasting):
     assert bench.judge(strained).status == at_first
     assert bench.judge(seen(), after=100).status == "pass"
     assert bench.judge(strained, after=100).status == at_first
-    assert found(bench.judge(strained, after=120)) == [(*lasting, at(1))]
+    assert found(bench.judge(strained, after=120)) == ([(*lasting, at(1))] if lasting else [])
+
+
+@pytest.mark.parametrize(
+    ("bit", "sum_up"), [(0x48, ("fail", "SLOWDOWN")), (0x80, ("fail", "SLOWDOWN")), (0x20, ("warn", "HOT"))]
+)
+def test_a_slowdown_that_comes_and_goes_adds_up_and_then_wears_off(bit, sum_up):
+    bench, slowed = Bench(CHECK), seen({1: gpu(1, clock_events=bit)})
+    steady = bench.judge(seen()).memory
+    verdicts = [bench.judge(look) for look in [slowed, seen()] * 5]
+    assert "fail" not in [verdict.status for verdict in verdicts[:8]]
+    assert found(verdicts[-2]) == found(verdicts[-1]) == [(*sum_up, at(1))]
+    later = [bench.judge(seen()) for _ in range(21)]
+    assert (later[-1].status, later[-1].memory) == ("pass", steady)
+
+
+def test_rare_slowdowns_never_fail_and_a_reboot_or_a_clear_forgets_them():
+    bench, slowed = Bench(CHECK), seen({1: gpu(1, clock_events=0x40)})
+    assert {bench.judge(look).status for look in ([slowed] + [seen()] * 9) * 8} == {"pass", "warn"}
+    assert bench.judge(seen(), clears=[Clear(at(1))]).status == "pass"
+    assert [bench.judge(look).status for look in [slowed, seen()] * 2] == ["warn", "pass", "warn", "warn"]
+    bench.reboot()
+    assert bench.judge(seen()).status == "pass"
+
+
+def braked(seconds):
+    return seen({1: gpu(1, slowed_nanoseconds={"power_brake": seconds * 10**9})})
+
+
+def test_the_drivers_counters_show_a_slowdown_between_two_looks():
+    bench = Bench(CHECK)
+    statuses = [bench.judge(braked(seconds)).status for seconds in (7, 7, *range(32, 133, 25))]
+    assert statuses == ["pass", "pass", "warn", "warn", "warn", "warn", "fail"]
+    assert found(Bench(CHECK).judge(braked(900))) == [("warn", "SLOWED", at(1))]
+
+
+def test_what_was_counted_while_nobody_looked_does_not_fail():
+    bench = Bench(CHECK)
+    bench.judge(braked(0))
+    assert [bench.judge(braked(5000), after=after).status for after in (86400, 30)] == ["warn", "pass"]
+
+
+def test_only_a_storm_of_pcie_replays_warns():
+    bench = Bench(CHECK)
+    counts = (9000, 9010, 9020, 0, 500, 500)
+    verdicts = [bench.judge(seen({1: gpu(1, pcie_replays=count)})) for count in counts]
+    assert list(map(found, verdicts)) == [[]] * 4 + [[("warn", "PCIE_REPLAYS", at(1))]] * 2
+    assert bench.judge(seen({1: gpu(1, pcie_replays=500)}), after=600).status == "pass"
+
+
+def test_a_temperature_with_no_limit_is_listed_as_not_checked():
+    verdict = Bench(CHECK).judge(seen(temperature=95, max_temperature=None, slowdown_temperature=None))
+    assert verdict.summary.endswith("not checked: temperature limit")
 
 
 def test_the_sites_temperature_limit_replaces_the_gpus():

@@ -10,6 +10,8 @@ from tests.node import eventually, markers
 from tests.standins import nvml
 from tests.standins.imex import address, install_imex, listing
 from tests.standins.nvml import DRIVER, install_gpus
+from tests.standins.nvml_dumps import load_dump
+from tests.standins.rdma import install_ports
 
 NVML_CHECKS = ("gpu", "hbm", "nvlink")
 BUILT_IN = (*NVML_CHECKS, "imex")
@@ -150,6 +152,63 @@ def test_an_old_driver_still_shows_faults_through_its_older_calls(node, driver, 
     gpus = install_gpus(node, driver=driver)
     gpus.set(5, **fault)
     assert found(node.check("nvlink")) == {("fail", reason, gpus.addresses[5])}
+
+
+def test_drivers_550_and_560_ask_for_a_reset_through_two_flags(node):
+    gpus = install_gpus(node, count=3, driver=550)
+    gpus.set(0, reset_required=1)
+    gpus.set(1, drain_and_reset=1)
+    result = node.check("gpu")
+    assert found(result) == {("fail", "RECOVERY_ACTION", address) for address in gpus.addresses[:2]}
+    assert "recovery action" not in result["summary"]
+
+
+def test_margins_counters_and_link_ends_reach_their_reasons(node):
+    gpus = install_gpus(node, "gb200")
+    gpus.set_all(max_temperature=None, slowdown_temperature=None, fabric_state=0, linked_to="gpu")
+    gpus.set(0, temperature=95, temperature_margin=-8)
+    gpus.set(1, clock_events=0x88)
+    gpus.set(2, hardware_thermal_ns=10**18)
+    gpus.set(3, ecc=0, default_ecc=0)
+    results = run(node)
+    assert statuses(results) == {"gpu": "warn", "hbm": "pass", "nvlink": "pass"}
+    reasons = zip(("HOT", "SLOWED", "SLOWED"), gpus.addresses, strict=False)
+    assert found(results["gpu"]) == {("warn", *each) for each in reasons}
+
+
+def test_a_stopped_fabric_manager_fails_though_nvml_says_completed(node):
+    gpus = install_gpus(node)
+    gpus.add_switches()
+    assert node.check("nvlink")["status"] == "pass"
+    gpus.stop_manager()
+    assert markers(node.check("nvlink")) == ["NVLINK_DEGRADED[MANAGER_STOPPED]"]
+
+
+def test_a_b200_needs_a_fabric_manager_where_it_has_the_bridge_to_its_switches(node):
+    install_gpus(node, "b200")
+    install_ports(node, 1)
+    assert node.check("nvlink")["status"] == "pass"
+    next(node.sysfs.glob("class/infiniband/*/device")).joinpath("vpd").write_bytes(b"\x82VA SMDL=SW_MNG")
+    assert markers(node.check("nvlink")) == ["NVLINK_DEGRADED[MANAGER_STOPPED]"]
+
+
+@pytest.mark.parametrize("syntax", ["text", "xml"])
+def test_a_dump_sets_the_stand_in(node, syntax):
+    text = """Driver Version : 560.1
+GPU 00000000:1B:00.0
+    Product Name : Some GPU
+    GPU Reset Status
+        Reset Required : Yes
+    Clocks Event Reasons
+        HW Slowdown : Active
+            HW Power Brake Slowdown : Active
+"""
+    xml = """<log><driver_version>560.1</driver_version><gpu><pci><pci_bus_id>00000000:1B:00.0</pci_bus_id></pci>
+<gpu_reset_status><reset_required>Yes</reset_required></gpu_reset_status><clocks_event_reasons>
+<clocks_event_reason_hw_power_brake_slowdown>Active</clocks_event_reason_hw_power_brake_slowdown>
+</clocks_event_reasons></gpu></log>"""
+    load_dump(node, text if syntax == "text" else xml)
+    assert markers(node.check("gpu")) == ["GPU_UNHEALTHY[RECOVERY_ACTION]", "GPU_UNHEALTHY[SLOWED]"]
 
 
 def test_mig_passes_and_says_what_it_hides(node):

@@ -123,3 +123,26 @@ def test_a_fault_that_the_site_only_warns_of_makes_no_offender():
     bench = Bench(CHECK)
     bench.severity = {"PENDING": "warn"}
     assert offending(bench).status == "warn"
+
+
+def test_only_a_storm_of_corrected_errors_warns():
+    bench = Bench(CHECK)
+    verdicts = [bench.judge(board({1: gpu(1, corrected=count)})) for count in (10**6, 10**6 + 5, 2 * 10**6)]
+    assert list(map(found, verdicts)) == [[], [], [("warn", "CORRECTED_STORM", at(1))]]
+    bench.reboot()
+    assert bench.judge(board({1: gpu(1, corrected=3 * 10**6)})).status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("name", "default", "status"),
+    [
+        ("NVIDIA GeForce RTX 4090", None, "pass"),
+        ("NVIDIA RTX PRO", True, "warn"),
+        ("NVIDIA X", False, "pass"),
+    ],
+)
+def test_ecc_that_is_off_as_sold_is_no_finding_unless_the_site_rates_it(name, default, status):
+    bench, cards = Bench(CHECK), board(name=name, ecc_enabled=False, ecc_on_by_default=default)
+    assert {finding.status for finding in bench.judge(cards).findings} == {status} - {"pass"}
+    bench.severity = {"ECC_OFF": "fail"}
+    assert bench.judge(cards).status == "fail"

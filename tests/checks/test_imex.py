@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 
 from checks import Outcome
 from checks.imex import CHECK
-from checks.imex.host import Host, command_service
+from checks.imex.host import Host, Where, command_service, inspect_host
 from checks.imex.output import parse_domain, parse_state
-from checks.imex.probe import Observation
+from checks.imex.probe import Observation, _system
+from checks.readers.nvml import Fabric
 from checks.testing import Bench
+from tests.checks.gpu_readings import board, gpu
 from tests.standins.imex import address, json_listing, listing
 
 
@@ -225,3 +227,23 @@ def test_damaged_output_never_breaks_the_judge(text, start, length, noise):
 def test_the_last_setting_of_the_command_service_counts(before, value, after):
     config = f"{before}\nIMEX_CMD_ENABLED={value}{after}\n#IMEX_CMD_ENABLED=7\n"
     assert command_service(config) is (value == "1")
+
+
+def test_gpus_that_are_in_no_fabric_are_neither_an_error_nor_a_single_node():
+    unregistered = board(mig=True, fabric=Fabric(1))
+    assert _system(unregistered) == _system(board(name="NVIDIA GB200", fabric=None)) == "no_fabric"
+    assert _system(board({0: gpu(0, fabric=Fabric(2))}, mig=True, fabric=Fabric(1))) == "unknown"
+    verdict = Bench(CHECK).judge(Observation("no_fabric"))
+    assert (verdict.status, "nvlink judges that" in verdict.summary) == ("skip", True)
+
+
+def test_a_masked_service_is_skipped_unless_the_site_wants_it_on(node):
+    unit = node.write("proc/self/root/etc/systemd/system/nvidia-imex.service", "")
+    where = Where(str(node.root / "none.cfg"), str(node.procfs))
+    assert not inspect_host(lambda step: None, where).masked
+    unit.unlink()
+    unit.symlink_to("/dev/null")
+    host = Outcome("done", inspect_host(lambda step: None, where))
+    seen = Observation("multi_node", printed("Failed to connect", 1), None, host)
+    assert Bench(CHECK).judge(seen).status == "skip"
+    assert found(Bench(CHECK, mode="always_on").judge(seen)) == [("fail", "STOPPED")]

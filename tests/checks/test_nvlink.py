@@ -1,8 +1,9 @@
 import pytest
 
-from checks import Clear
+from checks import Clear, Paths
 from checks.nvlink import CHECK
-from checks.readers.nvml import Fabric, Failure
+from checks.nvlink.board import inspect_board
+from checks.readers.nvml import Board, Fabric, Failure
 from checks.testing import Bench
 from tests.checks.gpu_readings import at, board, found, gpu, hung, links
 
@@ -131,3 +132,85 @@ def test_only_a_gpus_own_dead_link_makes_an_offender(each_boot, expected):
         assert bench.judge(each_boot).status == "fail"
         bench.reboot()
     assert found(bench.judge(board())) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "counts", "most"),
+    [
+        ("Tesla V100-SXM2-16GB", (4, 4, 5, 5), 6),
+        ("NVIDIA A100", (12, 12, 0), 12),
+        ("NVIDIA A100 80GB PCIe", (12,) * 6 + (0, 0), 12),
+        ("NVIDIA H100 NVL", (0,) * 8, 18),
+    ],
+)
+def test_direct_links_are_compared_only_with_their_own_history(name, counts, most):
+    def node(counts):
+        each = {
+            n: gpu(n, name=name, fabric=None, links=links(*range(up, most), count=most))
+            for n, up in enumerate(counts)
+        }
+        return board(each, count=0)
+
+    bench = Bench(CHECK)
+    assert bench.judge(node(counts)).findings == []
+    assert found(bench.judge(node((0, *counts[1:])))) == [("fail", "LINK_DOWN", at(0))] * bool(counts[0])
+
+
+@pytest.mark.parametrize(
+    "sign",
+    [{"fabric": Fabric(3)}, {"board": Board(True, True)}, {"linked_to": "switch"}, {"count": 8}],
+    ids=str,
+)
+def test_any_sign_of_switches_holds_a_gpu_to_its_peers_and_to_some_link(sign):
+    switched = {"fabric": None} | sign
+    short = gpu(1, **{key: value for key, value in switched.items() if key != "count"}, links=links(3))
+    assert found(Bench(CHECK).judge(board({1: short}, **switched))) == [("fail", "LINK_DOWN", at(1))]
+    dead = board(**switched, links=links(*range(18)))
+    assert {(f.status, f.repair) for f in Bench(CHECK).judge(dead).findings} == {("fail", "none")}
+    assert Bench(CHECK, expected_links=0).judge(dead).findings == []
+
+
+def test_registered_gpus_that_list_no_link_fail_but_for_a_lone_one_in_a_virtual_machine():
+    assert "has no link up" in Bench(CHECK).judge(board(links={})).findings[0].detail
+    assert Bench(CHECK).judge(board(count=1, links=links(*range(18)))).status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("machine", "settings", "status"),
+    [
+        ({"name": "NVIDIA GB200"}, {}, "fail"),
+        ({"name": "NVIDIA GB300", "links": {}}, {}, "fail"),
+        ({"name": "NVIDIA Graphics Device", "c2c": True, "linked_to": "switch"}, {}, "fail"),
+        ({"name": "NVIDIA Graphics Device", "links": {}}, {"require_fabric": True}, "fail"),
+        ({"name": "NVIDIA GB200"}, {"require_fabric": False}, "pass"),
+        ({"name": "NVIDIA GB200", "linked_to": "gpu"}, {}, "pass"),
+        ({"name": "NVIDIA GB300", "count": 1, "links": {}}, {}, "skip"),
+        ({"name": "NVIDIA GH200 120GB", "c2c": True}, {}, "pass"),
+    ],
+)
+def test_a_tray_that_is_first_seen_with_no_fabric(machine, settings, status):
+    verdict = Bench(CHECK, **settings).judge(board(fabric=None, **machine))
+    assert verdict.status == status
+    assert {finding.reason for finding in verdict.findings} <= {"FABRIC_NOT_READY"}
+
+
+def test_a_fabric_manager_is_needed_where_the_switches_are_this_hosts_or_it_ran_before():
+    stopped = [("fail", "MANAGER_STOPPED", "nvidia-fabricmanager")]
+    assert found(Bench(CHECK).judge(board(board=Board(True, False)))) == stopped
+    assert Bench(CHECK).judge(board(board=Board(True, False), mig=True)).status == "pass"
+    assert "not checked: fabric manager" in Bench(CHECK).judge(board(board=Board(True, None))).summary
+    bench, guest = Bench(CHECK), board(board=Board(False, False))
+    assert bench.judge(guest).status == bench.judge(board(board=Board(False, True))).status == "pass"
+    assert found(bench.judge(guest)) == stopped
+    assert bench.judge(guest, clears=[Clear()]).status == "pass"
+
+
+def test_the_processes_of_a_containers_own_namespace_say_nothing_of_the_manager(node):
+    paths = Paths(procfs=str(node.procfs), sysfs=str(node.sysfs))
+    node.write("proc/driver/nvidia-nvswitch/devices/0000:05:00.0/information", "")
+    node.write("proc/1/comm", "init\n")
+    (node.procfs / "self/ns").mkdir()
+    for inode, running in ((4026531836, False), (4026532999, None)):
+        (node.procfs / "self/ns/pid").unlink(missing_ok=True)
+        (node.procfs / "self/ns/pid").symlink_to(f"pid:[{inode}]")
+        assert inspect_board(lambda *step: None, paths) == Board(True, running)

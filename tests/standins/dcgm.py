@@ -3,7 +3,7 @@
 import json
 import os
 
-ISOLATE, TRIAGE, CONFIG, RESET = 2, 4, 5, 6
+MONITOR, ISOLATE, TRIAGE, CONFIG, RESET = 1, 2, 4, 5, 6
 PERFORMANCE, CUDA, EUD, SOFTWARE, MEMORY, INTERNAL = 1, 6, 7, 8, 10, 16
 
 _TESTS = [  # the lowest level that has it, its category, its name in DCGM 4 and in DCGM 3
@@ -20,6 +20,9 @@ _SCRIPT = """#!/bin/sh
 here=${0%/*}
 trap 'sleep 0.2; rm "$here/running"; exit 227' TERM
 echo "$*" >"$here/dcgmi-arguments"
+case $* in *gflops_tolerance_pcnt*) if [ -e "$here/old" ]; then
+  echo "Invalid Parameter String: test 'diagnostic' has no parameter 'gflops_tolerance_pcnt'."; exit 226
+fi; esac
 echo $$ >"$here/running"
 while [ -e "$here/hold" ]; do sleep 0.05; done
 rm "$here/running"
@@ -27,8 +30,8 @@ rm "$here/running"
 """
 
 
-def outcome(status, text="", severity=TRIAGE, category=MEMORY):
-    warning = {"warning": text, "error_id": 1, "error_severity": severity, "error_category": category}
+def outcome(status, text="", severity=TRIAGE, category=MEMORY, error=1):
+    warning = {"warning": text, "error_id": error, "error_severity": severity, "error_category": category}
     return {"status": status} | ({"warnings": [warning]} if text else {})
 
 
@@ -92,6 +95,10 @@ class Dcgm:
         self.node.write(
             "dcgm/dcgmi-answer", f"cat <<'END'\n{json.dumps(said, indent=3)}\nEND\nexit {exit_code}\n"
         )
+
+    def downgrade(self):
+        """To a release before 3.3.5, which cannot compare the GPUs' speed."""
+        (self.folder / "old").touch()
 
     def hold(self):
         """The diagnostic goes on until `release`."""

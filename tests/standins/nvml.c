@@ -107,7 +107,8 @@ const char *nvmlErrorString(nvmlReturn_t code) { return "Stand-in Error"; }
 
 nvmlReturn_t nvmlSystemGetDriverVersion(char *out, unsigned size) {
     ENTER(&driver);
-    snprintf(out, size, "%d.65.06", DRIVER);
+    if (text(&driver, "version")) snprintf(out, size, "%s", text(&driver, "version"));
+    else snprintf(out, size, "%d.65.06", DRIVER);
     return 0;
 }
 
@@ -142,6 +143,7 @@ TEXT(nvmlDeviceGetSerial, "serial")
 TEXT(nvmlDeviceGetName, "name")
 MODE(nvmlDeviceGetMigMode, unsigned, "mig")
 MODE(nvmlDeviceGetEccMode, nvmlEnableState_t, "ecc")
+NUMBER(nvmlDeviceGetDefaultEccMode, nvmlEnableState_t, "default_ecc")
 NUMBER(nvmlDeviceGetIndex, unsigned, "index")
 NUMBER(nvmlDeviceGetCurrPcieLinkWidth, unsigned, "pcie_width")
 NUMBER(nvmlDeviceGetCurrPcieLinkGeneration, unsigned, "pcie_generation")
@@ -236,12 +238,25 @@ nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t gpu, unsigned link, nvmlEnabl
     return code;
 }
 
+nvmlReturn_t nvmlDeviceGetNvLinkRemoteDeviceType(nvmlDevice_t gpu, unsigned link, nvmlIntNvLinkDeviceType_t *out) {
+    NEED("linked_to");
+    unsigned state = 0;
+    *out = strcmp(text(gpu, "linked_to"), "gpu") ? NVML_NVLINK_DEVICE_TYPE_SWITCH : NVML_NVLINK_DEVICE_TYPE_GPU;
+    return link_state(gpu, link, &state);
+}
+
 static const char *field_key(nvmlDevice_t gpu, unsigned id) {
     int remaps = !number(gpu, "mig");
     switch (id) {
     case NVML_FI_DEV_MEMORY_TEMP: return "memory_temperature";
     case NVML_FI_DEV_PCIE_REPLAY_COUNTER: return "pcie_replays";
     case NVML_FI_DEV_GET_GPU_RECOVERY_ACTION: return DRIVER >= 565 ? "recovery_action" : "";
+    case NVML_FI_DEV_RESET_STATUS: return DRIVER >= 550 ? "reset_required" : "";
+    case NVML_FI_DEV_DRAIN_AND_RESET_STATUS: return DRIVER >= 550 ? "drain_and_reset" : "";
+    case NVML_FI_DEV_TEMPERATURE_SLOWDOWN_TLIMIT: return DRIVER >= 535 ? "slowdown_margin" : "";
+    case NVML_FI_DEV_CLOCKS_EVENT_REASON_SW_THERM_SLOWDOWN: return DRIVER >= 580 ? "software_thermal_ns" : "";
+    case NVML_FI_DEV_CLOCKS_EVENT_REASON_HW_THERM_SLOWDOWN: return DRIVER >= 580 ? "hardware_thermal_ns" : "";
+    case NVML_FI_DEV_CLOCKS_EVENT_REASON_HW_POWER_BRAKE_SLOWDOWN: return DRIVER >= 580 ? "power_brake_ns" : "";
     case NVML_FI_DEV_REMAPPED_COR: return remaps ? "remapped_correctable" : "";
     case NVML_FI_DEV_REMAPPED_UNC: return remaps ? "remapped_uncorrectable" : "";
     case NVML_FI_DEV_REMAPPED_PENDING: return remaps ? "remap_pending" : "";
@@ -258,6 +273,10 @@ nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t gpu, int count, nvmlFieldValu
         field->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
         field->nvmlReturn = text(gpu, key) ? 0 : NVML_ERROR_NOT_SUPPORTED;
         if (!field->nvmlReturn) field->value.uiVal = number(gpu, key);
+        if (!field->nvmlReturn && strstr(key, "_ns")) {
+            field->valueType = NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
+            field->value.ullVal = number(gpu, key);
+        }
         if (field->fieldId == NVML_FI_DEV_NVLINK_GET_STATE && DRIVER >= 535)
             field->nvmlReturn = link_state(gpu, field->scopeId, &field->value.uiVal);
     }
@@ -309,6 +328,15 @@ nvmlReturn_t nvmlDeviceGetSramEccErrorStatus(nvmlDevice_t gpu, nvmlEccSramErrorS
     NEED("sram_threshold_exceeded");
     VERSION(out->version, nvmlEccSramErrorStatus_v1);
     out->bThresholdExceeded = number(gpu, "sram_threshold_exceeded");
+    return 0;
+}
+#endif
+
+#if DRIVER >= 570
+nvmlReturn_t nvmlDeviceGetMarginTemperature(nvmlDevice_t gpu, nvmlMarginTemperature_t *out) {
+    NEED("temperature_margin");
+    VERSION(out->version, nvmlMarginTemperature_v1);
+    out->marginTemperature = number(gpu, "temperature_margin");
     return 0;
 }
 #endif

@@ -6,6 +6,7 @@ gpus.set(3, pids=[4242], links="1" * 17 + "0")
 gpus.set(3, delay_ms=400)          # before each answer
 gpus.hang(3, "RemappedRows")       # or segfault, or fail(3, "Handle", GPU_IS_LOST); until heal(3)
 gpus.fail(DRIVER, "Init", DRIVER_NOT_LOADED)
+gpus.add_switches()                # on the bus, with a fabric manager; until stop_manager()
 """
 
 import os
@@ -25,6 +26,11 @@ _ANY = {
     "uncorrected": 0,
     "uncorrected_lifetime": 0,
     "recovery_action": 0,
+    "reset_required": 0,
+    "drain_and_reset": 0,
+    "software_thermal_ns": 0,
+    "hardware_thermal_ns": 0,
+    "power_brake_ns": 0,
     "clock_events": 0x1,
     "temperature": 34,
     "memory_temperature": 41,
@@ -47,7 +53,14 @@ _AMPERE = _ANY | {
     "banks_none": 0,
     "sram_threshold_exceeded": 0,
 }
-_HOPPER = _AMPERE | {"links": "1" * 18, "fabric_state": 3, "pcie_generation": 5, "c2c": 0}
+_HOPPER = _AMPERE | {
+    "links": "1" * 18,
+    "fabric_state": 3,
+    "pcie_generation": 5,
+    "c2c": 0,
+    "temperature_margin": 53,
+    "slowdown_margin": -2,
+}
 _BLACKWELL = _HOPPER | {
     "health_summary": 1,
     "channel_repair_pending": 0,
@@ -71,7 +84,7 @@ MODELS = {
 
 
 def install_gpus(node, model="h100", *, count=None, driver=580):
-    """Give the node healthy GPUs. `driver` is the release: 470, 535, 570 and 580 differ."""
+    """Give the node healthy GPUs. `driver` is the release: 470, 535, 550, 570 and 580 differ."""
     slots = _TRAY_SLOTS if model.startswith("gb") else _BOARD_SLOTS
     return Gpus(node, model, slots[:count], driver)
 
@@ -116,9 +129,24 @@ class Gpus:
         self._state[number].update(readings)
         self._write()
 
+    def replace(self, number, **readings):
+        """Like `set`, with every other query unsupported."""
+        self._state[number] = {"address": self.addresses[number]}
+        self.set(number, **readings)
+
     def set_all(self, **readings):
         for number in self._state.keys() - {DRIVER}:
             self.set(number, **readings)
+
+    def add_switches(self):
+        for bus in range(5, 9):
+            add_pci_device(
+                self._node.sysfs, f"0000:{bus:02x}:00.0", pci_class="0x068000", driver="nvidia-nvswitch"
+            )
+        self._node.write("proc/901/comm", "nv-fabricmanage\n")
+
+    def stop_manager(self):
+        shutil.rmtree(self._node.procfs / "901")
 
     def hang(self, number, function="nvml"):
         """Block in each function whose name contains `function`."""

@@ -2,11 +2,22 @@
 
 from checks import Context
 from checks.readers.nvml.queries import Target, list_gpus, read_gpu
-from checks.readers.nvml.readings import Fabric, Failure, Gpu, Gpus, Hbm, Return
+from checks.readers.nvml.readings import Board, Fabric, Failure, Gpu, Gpus, Hbm, Return
 from checks.readers.pci import nvidia_gpus
 from checks.readers.sysfs import driver_of
 
-__all__ = ["Fabric", "Failure", "Gpu", "Gpus", "Hbm", "Return", "observe_gpus", "read_gpus", "survey_gpus"]
+__all__ = [
+    "Board",
+    "Fabric",
+    "Failure",
+    "Gpu",
+    "Gpus",
+    "Hbm",
+    "Return",
+    "observe_gpus",
+    "read_gpus",
+    "survey_gpus",
+]
 
 
 async def read_gpus(context: Context) -> Gpus:

@@ -18,6 +18,9 @@ PRELOAD = ("pynvml",)
 
 # From nvml.h. Older bindings lack some of the names.
 _MEMORY_TEMPERATURE, _PCIE_REPLAYS, _LINK_STATE, _RECOVERY_ACTION = 82, 94, 165, 230
+_RESET_STATUS, _DRAIN_AND_RESET_STATUS, _SLOWDOWN_MARGIN = 226, 227, 194
+_SLOWED = {"software_thermal": 269, "hardware_thermal": 270, "power_brake": 271}
+_FAR_ENDS = {0: "gpu", 2: "switch"}
 _REMAPPED_ROWS = (142, 143, 144, 145)
 _MAX_LINKS = 36
 _LINK_USABLE = (1, 2)  # active, or asleep to save power
@@ -92,6 +95,10 @@ def _read_identity(device: Device, gpu: Gpu) -> None:
     gpu.serial = serial if serial and serial.strip("0") else None
     gpu.mig = _first_flag(device.ask("MIG mode", "MigMode"))
     [gpu.recovery_action] = device.fields("recovery action", [_RECOVERY_ACTION])
+    if gpu.recovery_action is None and "recovery action" not in gpu.failures:
+        # Drivers 550 and 560 have two flags instead, for what became actions 1 and 4.
+        reset, drain = device.fields("recovery action", [_RESET_STATUS, _DRAIN_AND_RESET_STATUS])
+        gpu.recovery_action = 1 if reset else 4 if drain else reset
 
 
 def _read_state(device: Device, gpu: Gpu) -> None:
@@ -103,7 +110,12 @@ def _read_state(device: Device, gpu: Gpu) -> None:
         device.ask("temperature limits", "TemperatureThreshold", limit)
         for limit in (_SLOWDOWN, _MEMORY_MAX, _GPU_MAX)
     )
-    gpu.memory_temperature, gpu.pcie_replays = device.fields("gauges", [_MEMORY_TEMPERATURE, _PCIE_REPLAYS])
+    gpu.temperature_margin = device.ask("temperature limits", "MarginTemperature")
+    gpu.memory_temperature, gpu.pcie_replays, margin, *slowed = device.fields(
+        "gauges", [_MEMORY_TEMPERATURE, _PCIE_REPLAYS, _SLOWDOWN_MARGIN, *_SLOWED.values()]
+    )
+    gpu.slowdown_margin = None if margin is None else ctypes.c_int(margin).value  # signed, whatever its type
+    gpu.slowed_nanoseconds = {cause: ns for cause, ns in zip(_SLOWED, slowed, strict=True) if ns is not None}
     gpu.pcie_width = device.ask("PCIe width", "CurrPcieLinkWidth")
     gpu.pcie_generation = device.ask("PCIe generation", "CurrPcieLinkGeneration")
     gpu.max_pcie_width = device.ask("PCIe limits", "MaxPcieLinkWidth")
@@ -126,6 +138,8 @@ def _read_hbm(device: Device, gpu: Gpu) -> None:
 
     hbm = gpu.hbm
     hbm.ecc_enabled = _first_flag(device.ask("ECC mode", "EccMode"))
+    if hbm.ecc_enabled is False:
+        hbm.ecc_on_by_default = _first_flag(device.ask("default ECC mode", "DefaultEccMode"))
     hbm.corrected = device.ask("ECC counts", "TotalEccErrors", _CORRECTED, _VOLATILE)
     hbm.uncorrected = device.ask("uncorrected ECC", "TotalEccErrors", _UNCORRECTED, _VOLATILE)
     hbm.uncorrected_lifetime = device.ask("ECC counts", "TotalEccErrors", _UNCORRECTED, _LIFETIME)
@@ -161,6 +175,8 @@ def _read_links(device: Device, gpu: Gpu) -> None:
         states = [device.ask("links", "NvLinkState", link) for link in range(_MAX_LINKS)]
     if "links" not in device.failures:  # a link that could not be read must not count as down
         gpu.links = {link: state in _LINK_USABLE for link, state in enumerate(states) if state is not None}
+        if up := [link for link, usable in gpu.links.items() if usable]:
+            gpu.linked_to = _FAR_ENDS.get(device.ask("far end", "NvLinkRemoteDeviceType", up[0]))
 
 
 def _flag(value: int | None) -> bool | None:

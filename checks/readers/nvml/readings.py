@@ -53,6 +53,7 @@ class Hbm(Struct, omit_defaults=True):
     retired_single_bit: int | None = None
     retired_double_bit: int | None = None
     retirement_pending: bool | None = None
+    ecc_on_by_default: bool | None = None
 
 
 class Fabric(Struct, frozen=True):
@@ -70,6 +71,13 @@ class Fabric(Struct, frozen=True):
     @property
     def registered(self) -> bool:
         return self.completed and self.status == 0
+
+
+class Board(Struct, frozen=True):
+    """What the host, rather than NVML, says of the board that a GPU is on."""
+
+    switches: bool = False  # NVSwitches that this host manages
+    manager_running: bool | None = None  # None where the host's processes cannot be seen
 
 
 class Identity(Struct, frozen=True, omit_defaults=True):
@@ -125,6 +133,12 @@ class Gpu(Struct, omit_defaults=True):
     power_limit_milliwatts: int | None = None  # the enforced one: the lowest of all that are set
     utilization_percent: int | None = None  # not offered in MIG mode
     performance_state: int | None = None  # 0 is the fastest, 15 the slowest
+    # From Ada on, the degrees left below the highest operating temperature (T.Limit), and where slowdown starts.
+    temperature_margin: int | None = None
+    slowdown_margin: int | None = None
+    slowed_nanoseconds: dict[str, int] = {}  # by cause, since the driver loaded
+    linked_to: str | None = None  # "gpu" or "switch", at the far end of its first link that is up
+    board: Board | None = None  # added by the nvlink check
 
     @property
     def busy(self) -> bool:
