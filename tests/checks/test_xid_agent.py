@@ -41,6 +41,20 @@ def test_a_fault_closes_the_gate_across_kill_until_it_is_cleared(node):
     assert node.serve().gate() == "ADMIT"
 
 
+def test_an_injected_record_is_mentioned_and_counts_only_on_request(node):
+    node.configure("[checks.xid]")
+    node.serve().log_kernel(xid(79), priority=12)
+    assert node.gate() == "ADMIT"
+    assert "1 injected record did not count" in node.report()["xid"]["summary"]
+    node.stop()
+    node.configure("[checks.xid]\naccept_injected = true")
+    assert node.serve().gate().startswith(f"DENY XID_ERROR[79]: injected: GPU {GPU}")
+    [finding] = node.report()["xid"]["findings"]
+    assert (finding["repair"], finding["injected"]) == ("none", True)
+    assert node.healthctl("clear", "xid", "--why", "a test").returncode == 0
+    assert node.gate() == "ADMIT"
+
+
 def test_a_fault_in_three_boots_outlives_the_next_reboot(node):
     node.configure('[checks.xid]\nseverity = { 109 = "fail" }')
     for reason in ("109", "109", "REPEAT_OFFENDER"):

@@ -38,6 +38,9 @@ def test_a_real_xid_closes_the_gate_until_a_clear_or_a_reboot(guest, guest_agent
     guest.run(f"cd /var/tmp; python3 - 'x on y\n{FAULT}'", stdin=CRASH, check=False)
     assert guest.succeeds("dmesg | grep -A1 'EDAC MC0: 1 UE .*segfault' | grep -q 'NVRM: Xid'")
     assert guest_agent.gate() == "ADMIT"
+    assert "1 injected record did not count" in guest_agent.report()["xid"]["summary"]
+    [tried] = guest_agent.check("xid", "--set", "accept_injected=true")["findings"]
+    assert (tried["status"], tried["reason"], tried["injected"]) == ("fail", "79", True)
 
     guest.log_kernel(FAULT)
     assert guest_agent.gate().startswith(DENIAL)

@@ -24,16 +24,22 @@ _SLICE_SECONDS = 0.002  # of reading, before requests get their turn
 _MAX_LINE = 1 << 16
 
 
-def parse(line: bytes) -> tuple[int, KernelRecord | None] | None:
-    """A line's sequence number, with its record if the kernel wrote it; None for any other line."""
+def parse(line: bytes) -> tuple[KernelRecord, bool] | None:
+    """A line's record, and whether a program injected it; None for any other line."""
     if not (match := _RECORD.match(line)):
         return None
-    sequence, text = int(match[2]), match[4]
-    if int(match[1]) >= 8:  # user space cannot write facility 0
-        return sequence, None
+    text = match[4]
     if b"\\" in text:
         text = _ESCAPE.sub(lambda escape: bytes([int(escape[1], 16)]), text)
-    return sequence, KernelRecord(sequence, int(match[3]) / 1e6, text.decode(errors="replace"))
+    injected = int(match[1]) >= 8  # user space cannot write facility 0
+    return KernelRecord(int(match[2]), int(match[3]) / 1e6, text.decode(errors="replace")), injected
+
+
+def _feed(digest: Digest[Any], record: KernelRecord, injected: bool) -> bool:
+    """An injected record goes only to a digest that has a method for it."""
+    if not injected:
+        return digest.add(record)
+    return hasattr(digest, "add_injected") and bool(digest.add_injected(record))
 
 
 class KernelLogs:
@@ -86,14 +92,16 @@ class _Follower:
         self.lost = self.first_sequence = self._bytes = 0
         self._next_sequence: int | None = None
         self._partial_line = b""
-        self._backlog: collections.deque[KernelRecord] = collections.deque(maxlen=4096 if self.is_fifo else 0)
+        self._backlog: collections.deque[tuple[KernelRecord, bool]] = collections.deque(
+            maxlen=4096 if self.is_fifo else 0
+        )
         with contextlib.suppress(PermissionError):  # a plain file cannot be polled
             asyncio.get_running_loop().add_reader(self._descriptor, self._read_slice)
 
     def subscribe(self, name: str, digest: Digest[Any]) -> None:
         self.digests[name] = digest
-        for record in self._backlog:
-            digest.add(record)
+        for record, injected in self._backlog:
+            _feed(digest, record, injected)
 
     async def catch_up(self) -> None:
         """Read all that was logged before this call, even if a storm never lets us reach the end."""
@@ -125,7 +133,7 @@ class _Follower:
         def reached() -> bool:
             with contextlib.suppress(OSError):
                 if not following and (parsed := parse(os.read(tail, 8192))):
-                    following.append(parsed[0])
+                    following.append(parsed[0].sequence)
             return bool(following) and (self._next_sequence or 0) >= following[0]
 
         return reached
@@ -159,19 +167,17 @@ class _Follower:
     def _take(self, line: bytes, changed: set[str]) -> None:
         if not (parsed := parse(line)):
             return
-        sequence, record = parsed
+        sequence = parsed[0].sequence
         if self._next_sequence is None:
             self.first_sequence = sequence
         elif sequence > self._next_sequence:
             self.lost += sequence - self._next_sequence
             changed.update(self.digests)
         self._next_sequence = sequence + 1
-        if record is None:
-            return
-        self._backlog.append(record)
+        self._backlog.append(parsed)
         for name, digest in self.digests.items():
             try:
-                if digest.add(record):
+                if _feed(digest, *parsed):
                     changed.add(name)
             except Exception as error:  # one odd record must not blind the check to the rest
                 if not self.lost:

@@ -28,8 +28,10 @@ from tests.fuzz.targets.registry import as_file, target, text, unbroken
 )
 def kernel_records(data):
     parsed = filter(None, map(kernel_log.parse, data.split(b"\n")))
-    texts = [record.text for _, record in parsed if record]
+    texts = [record.text for record, _ in parsed]
     unbroken(Ring(Bench(xid.CHECK, named=True), DriverDigest, xid.Observation).log(*texts).judge())
+    sceptic = Ring(Bench(xid.CHECK, accept_injected=True), DriverDigest, xid.Observation)
+    unbroken(sceptic.log(*texts, injected=True).judge())
     bench = Bench(kernel.CHECK)
     unbroken(Ring(bench, functools.partial(kernel.HostDigest, bench.settings)).log(*texts).judge())
 

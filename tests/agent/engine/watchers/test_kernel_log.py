@@ -78,7 +78,7 @@ def test_an_unreadable_log_is_said_and_tried_again(tmp_path):
 @given(st.text(), st.integers(0, 2**63 - 1))
 def test_any_text_comes_back_as_the_kernel_was_given_it(text, sequence):
     escaped = "".join(chr(b) if 32 <= b < 127 and b != 92 else f"\\x{b:02x}" for b in text.encode())
-    assert parse(f"3,{sequence},1500000,-,caller=T1;{escaped}".encode()) == (sequence, (sequence, 1.5, text))
+    assert parse(f"3,{sequence},1500000,-,caller=T1;{escaped}".encode()) == ((sequence, 1.5, text), False)
 
 
 @given(st.binary())
