@@ -112,6 +112,8 @@ def judge(case: XidCase) -> Judgement:
 
 def _update(case: XidCase) -> None:
     log, readings, memory = case.observation.log, case.observation.readings, case.memory
+    upgraded = memory.ledger.boot_id == case.boot_id and not memory.knows_echoes
+    memory.knows_echoes = True
     if memory.ledger.boot_id != case.boot_id:
         memory.recovering, memory.actions, memory.injected = {}, {}, None
     memory.ledger.take_in(case, log, log.summary.found)
@@ -122,7 +124,7 @@ def _update(case: XidCase) -> None:
     for address, reading in readings.items():
         memory.follow_recovery(address, reading, memory.actions.get(address))
     memory.ledger.clear(case.cleared)
-    memory.settle_echoes(were_open, log.summary.last_reset)
+    memory.settle_echoes(were_open, log.summary.last_reset, upgraded)
     if log.summary.injected:
         memory.injected = memory.injected or Ledger()
         memory.injected.take_in(case, KernelLog(None), log.summary.injected.found)

@@ -26,6 +26,7 @@ class Memory(Struct):
     records: list[FaultHistory] = []
     actions: dict[str, int] = {}  # by GPU, the last recovery action logged in this boot
     injected: Ledger | None = None  # of records that programs wrote to /dev/kmsg
+    knows_echoes: bool = False  # False in what a release that did not read them has stored
 
     def causes_of(self, echo: Entry) -> list[Entry]:
         """The failures, open or not, that would explain this entry if it is one of the `ECHOES`."""
@@ -44,14 +45,15 @@ class Memory(Struct):
     def _awaits_reset(self, address: str) -> bool:
         return address in self.actions and recovery(self.actions[address]).repair == "reset"
 
-    def settle_echoes(self, were_open: Collection[Kind], last_reset: int) -> None:
+    def settle_echoes(self, were_open: Collection[Kind], last_reset: int, upgraded: bool) -> None:
         """An echo that names no GPU ends with the last of its causes, or with a reset logged after it."""
         for echo in self.ledger.entries:
-            if echo.event.kind.reason not in ECHOES or echo.event.kind.subject:
-                continue
             causes = self.causes_of(echo)
+            if echo.event.kind.reason not in ECHOES or any(cause.open for cause in causes):
+                continue
             ended = echo.event.last < last_reset or any(cause.event.kind in were_open for cause in causes)
-            if ended and not any(cause.open for cause in causes):
+            # An upgrade must not raise the echo of a fault that was dealt with before it.
+            if (ended and not echo.event.kind.subject) or (causes and upgraded):
                 echo.settle()
 
     def entries_of(self, address: str) -> list[Entry]:

@@ -107,6 +107,13 @@ def test_an_echo_of_an_xid_is_left_out_and_ends_with_it(gpus):
     assert gpus.log(ECHO).reasons() == ["RESET_REQUIRED"]
 
 
+def test_an_upgrade_does_not_raise_the_echo_of_a_fault_that_was_cleared(gpus):
+    gpus.log(xid(119)).clear()
+    del gpus.bench.memory["knows_echoes"]
+    assert gpus.log(ECHO).restart().reasons() == []
+    assert gpus.log(ECHO).reasons() == ["RESET_REQUIRED"]
+
+
 def test_the_end_of_an_imex_recovery_ends_no_call_for_a_reset(gpus):
     assert gpus.log(ECHO, recovery(0, 5)).reasons() == ["RESET_REQUIRED", "154"]
     assert gpus.nvml(0).reasons() == ["RESET_REQUIRED"]
