@@ -1,21 +1,24 @@
 """Third-party captures from NVIDIA's machines. Their accepted verdicts are model-labelled."""
 
 import csv
-import json
+import ctypes
 import os
 import re
+import shutil
 from pathlib import Path
 
+import pynvml
 import pytest
 
-from checks import KernelLog, xid
-from checks.catalog import built_in, built_in_types
+from checks import KernelLog, Paths, xid
+from checks.catalog import built_in
+from checks.contract.findings import worst
 from checks.imex import CHECK as IMEX
 from checks.readers import saved_log
+from checks.readers.nvml import session
 from checks.testing import Bench
 from checks.xid.digest import DriverDigest
 from tests.checks import test_dcgm, test_imex
-from tests.checks.test_gpu_node import NVML_CHECKS
 from tests.standins.nvml_dumps import load_dump, load_links
 
 
@@ -44,21 +47,24 @@ def judge_diagnostic(path):
     return test_dcgm.judge(text, 226 if "warnings" in text or "Fail" in text else 0, on_bus=1, level=level)
 
 
+def load_here(gpus, monkeypatch):
+    """Give this process's pynvml the stand-in: a copy, since the loader opens one file only once."""
+    library = ctypes.CDLL(shutil.copy(gpus.folder / "libnvidia-ml.so.1", gpus.folder / "copy.so"))
+    monkeypatch.setattr(pynvml, "nvmlLib", library)
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    monkeypatch.setattr(session, "_library", lambda: library)
+    session.initialise.cache_clear()
+
+
 @pytest.mark.parametrize(("path", "accepted"), cases("nvidia", "expected", "smi/|nvlink/"))
-def test_a_dump_through_the_real_pynvml(node, path, accepted):
-    text = path.read_text()
-    gpus = (load_dump if path.parent.name == "smi" else load_links)(node, text)
-    # Not by name, which would fail a card for having no NVLink.
-    others = "".join(
-        f"{name}.enabled = false\n"
-        for name in built_in_types()
-        if built_in(name).autodetect and name not in NVML_CHECKS
-    )
-    node.configure(f"[checks]\n{others}", agent="autodetect = true")
-    done = node.healthctl("check", "--json")
-    report = json.loads(done.stdout)
-    assert report["status"] in accepted, report
-    summary = next(check["summary"] for check in report["checks"] if check["name"] == "gpu")
+def test_a_dump_through_the_real_pynvml(node, monkeypatch, request, path, accepted):
+    gpus = (load_dump if path.parent.name == "smi" else load_links)(node, path.read_text())
+    load_here(gpus, monkeypatch)
+    request.addfinalizer(session.initialise.cache_clear)
+    paths = Paths(procfs=str(node.procfs), sysfs=str(node.sysfs), devfs=str(node.devfs))
+    verdicts = [Bench(built_in(name)).run(paths) for name in ("gpu", "hbm", "nvlink")]
+    assert worst(verdict.status for verdict in verdicts) in accepted, [v.findings for v in verdicts]
+    summary = verdicts[0].summary
     assert summary.startswith(f"{len(gpus.addresses)} GPU")
     assert not re.search(r"unnamed|temperature(?! limit)", summary), "the dump was not understood"
 
