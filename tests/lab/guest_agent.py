@@ -39,7 +39,11 @@ class GuestAgent:
 
     def serve(self):
         """Start the agent, and wait until it answers."""
-        self.guest.run(f"{self.command} serve >{self.log_file} 2>&1 & echo $! >/run/lab-agent.pid")
+        # The first wait is in the guest, since every request takes the one CPU away from the start.
+        self.guest.run(
+            f""": >{self.log_file}; {self.command} serve >{self.log_file} 2>&1 & echo $! >/run/lab-agent.pid
+            while kill -0 $! && [[ $(<{self.log_file}) != *"is listening"* ]]; do sleep 1; done"""
+        )
 
         def answers():
             assert self._signal("0"), self.log()
