@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 DIST ?= dist
+# Which tests `make test` runs, as an expression of pytest markers.
+SELECT :=
 BIN := $(VENV)/bin
 # Many images set this. The tests start hundreds of interpreters, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,7 +13,7 @@ run: $(VENV)/.run  ## Start the agent in the foreground
 	$(BIN)/healthctl serve
 
 test: $(VENV)/.test  ## Everything that needs no root, service or GPU
-	$(BIN)/pytest -q -n 4 --dist worksteal
+	$(BIN)/pytest -q -n 4 --dist worksteal -m '$(SELECT)'
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -23,8 +25,9 @@ lint: $(VENV)/.lint
 lab: $(VENV)/.test  ## Real Slurm, NFS, systemd and Prometheus, as root in private namespaces
 	tests/lab/run $(BIN)/python -m 'not full'
 
-lab-full: $(VENV)/.test  ## The lab with its long tests, which CI leaves out, and on each Slurm
+lab-full: $(VENV)/.test  ## The lab, and all that CI leaves out: long tests, each Slurm, the newest Python
 	HEALTHCTL_LAB_SLURM='24.11 22.05 26.05' tests/lab/run $(BIN)/python
+	tests/on-python newest SELECT=node
 
 soak: $(VENV)/.test  ## The lab's fault tests at full size: 200 kills and 100,000 runs
 	HEALTHCTL_KILLS=200 HEALTHCTL_RUNS=100000 HEALTHCTL_LAB_PREPARE= \

@@ -13,6 +13,13 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "node" in item.fixturenames:
+            item.add_marker(pytest.mark.node)
+
+
 @pytest.fixture
 def node():
     # Not tmp_path: a Unix socket's path must be short.

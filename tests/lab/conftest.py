@@ -14,6 +14,9 @@ from tests.lab.nfs import Nfs
 from tests.lab.slurm import VERSIONS, Cluster, installed
 from tests.node import eventually
 
+# With the `full` tests, these take about half of the time in a guest, which is worth a second boot.
+SECOND_GUEST = {"test_burnin", "test_deployment", "test_package"}
+
 
 def pytest_generate_tests(metafunc):
     if "slurm_version" in metafunc.fixturenames:
@@ -23,12 +26,18 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """One worker runs the guest's tests, and the two share out the others, a file at a time."""
+def pytest_collection_modifyitems(config, items):
+    """A worker takes all the tests of a guest, or the host's tests of one file. The guests start first."""
+    long_run = "not full" not in config.getoption("markexpr")
+
+    def group(item):
+        if "guest" not in item.fixturenames:
+            return item.path.stem
+        return "guest2" if long_run and item.path.stem in SECOND_GUEST else "guest"
+
     for item in items:
-        # The package's tests are a quarter of the guest's time, so they may boot a second one.
-        in_guest = "guest" in item.fixturenames and item.path.name != "test_package.py"
-        item.add_marker(pytest.mark.xdist_group("guest" if in_guest else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(group(item)))
+    items.sort(key=lambda item: "guest" not in item.fixturenames)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -47,6 +47,7 @@ def matrix(request, real_nccl):
         yield {case: (results[case], cudas[case]) for case in results}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("stage", "fault"), CASES)
 def test_a_fault_at_a_stage_gives_that_stage_and_rank(matrix, stage, fault):
     result, cuda = matrix[stage, fault]

@@ -50,6 +50,7 @@ def matrix(request, python):
         yield {case: (results[case], nodes[case]) for case in results}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("stage", "fault"), CASES)
 def test_a_fault_at_a_stage_gives_that_stage_and_rank(matrix, stage, fault):
     result, node = matrix[stage, fault]
@@ -66,6 +67,7 @@ def test_four_ranks_pass_inside_another_jobs_environment(node, python):
     assert not ranks_left(node)
 
 
+@pytest.mark.full
 def test_one_of_four_ranks_with_wrong_data_is_named(node, python):
     result = run(node, gloo(node, python, 4, "2 VERIFICATION wrong"))
     assert only_finding(result, "VERIFICATION")["subject"] == "rank 2"

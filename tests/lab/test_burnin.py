@@ -27,6 +27,7 @@ def digest(file):
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
+@pytest.mark.full
 def test_fio_measures_the_drive_without_changing_it_and_nfs_without_leaving_a_file(guest, guest_agent, nfs):
     guest.plug_nvme()
     nfs.mount()
@@ -72,6 +73,7 @@ def test_fio_measures_the_drive_without_changing_it_and_nfs_without_leaving_a_fi
     assert guest.run("ls -A /vast").stdout == ""
 
 
+@pytest.mark.full
 def test_a_drive_that_goes_away_in_mid_read_fails_and_is_then_an_error(guest, guest_agent):
     guest.plug_nvme()
     guest_agent.configure(f'[checks.nvme_fio]\ndevices = ["{NVME}"]\nruntime_seconds = 120')
@@ -134,6 +136,7 @@ def test_the_sbatch_script_finds_the_faulty_node_and_the_slow_one(slurm):
     assert cluster.runs_a_job(cluster.nodes[0])
 
 
+@pytest.mark.full
 def test_with_a_job_for_each_node_one_that_the_prolog_denies_holds_up_no_other(slurm):
     cluster = slurm(nodes=2, hooks={"Prolog": HOOKS / "prolog.sh"})
     for node in cluster.nodes:
@@ -151,6 +154,7 @@ def test_with_a_job_for_each_node_one_that_the_prolog_denies_holds_up_no_other(s
     assert cluster.nodes[0].reason().startswith("hc: VAST_NOT_READY[NOT_MOUNTED]")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("how", [[], ["--signal=INT"]])
 def test_a_job_is_turned_away_from_a_burn_in_and_scancel_stops_one_that_is_a_job(slurm, how):
     cluster = slurm(nodes=2, hooks={"Prolog": HOOKS / "prolog.sh"})

@@ -6,6 +6,8 @@ import pytest
 
 from tests.node import REPOSITORY, eventually
 
+pytestmark = pytest.mark.full
+
 SLURM_CONF = """\
 ClusterName=lab
 SlurmctldHost=guest(127.0.0.1)

@@ -4,6 +4,8 @@ import pytest
 
 from tests.node import markers
 
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture
 def probe(guest, watch):

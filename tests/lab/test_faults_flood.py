@@ -15,6 +15,8 @@ from tests.lab.faults import footprint, xid
 from tests.node import eventually
 from tests.standins.tray import install_tray
 
+pytestmark = pytest.mark.full
+
 CONNECTIONS, SECONDS = 8 * MAX_CONNECTIONS, 3  # a flood ends at whichever comes first
 MEMORY_SLACK_KIB = 24 << 10
 GET = b"GET /metrics HTTP/1.1\r\nHost: x\r\n"

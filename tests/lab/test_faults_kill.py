@@ -13,6 +13,8 @@ from tests.lab.faults import KILLS, act, ask_database, warnings, xid
 from tests.node import eventually
 from tests.share import Share
 
+pytestmark = pytest.mark.full
+
 BUSES = (0x18, 0x2A, 0x3A, 0x5D)
 BROKEN_OFF = (OSError, http.client.HTTPException, KeyError, ValueError)
 

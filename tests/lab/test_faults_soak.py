@@ -14,6 +14,8 @@ from agent.state import database
 from tests.lab.faults import RUNS, act, ask_database, footprint, launcher, reload, warnings
 from tests.standins.tray import install_tray
 
+pytestmark = pytest.mark.full
+
 # Each request to one of these gates, or to validate, is a run. The first starts no child.
 GATES = """
 [gates.log]

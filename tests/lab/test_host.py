@@ -2,6 +2,8 @@ import pytest
 
 from tests.node import eventually
 
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture
 def mirror(guest):

@@ -6,6 +6,8 @@ from agent.config.files import parse
 from tests.lab.guest import NVME
 from tests.node import markers
 
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture
 def drive(guest):

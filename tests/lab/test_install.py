@@ -59,7 +59,11 @@ def user(lab_work):
         yield user
 
 
-@pytest.mark.parametrize("what", ["healthctl-*.whl", "git+file://$PWD/source"], ids=["wheel", "git"])
+@pytest.mark.parametrize(
+    "what",
+    ["healthctl-*.whl", pytest.param("git+file://$PWD/source", marks=pytest.mark.full)],
+    ids=["wheel", "git"],
+)
 def test_an_installed_copy_runs_without_the_source(user, what):
     user.run(f"python3 -m venv venv; venv/bin/pip install --no-compile {what}; rm -rf source")
     output = user.run("venv/bin/healthctl check vast --set path=$HOME || echo exit $?")
@@ -67,6 +71,7 @@ def test_an_installed_copy_runs_without_the_source(user, what):
     assert output.endswith("exit 2\n")
 
 
+@pytest.mark.full
 def test_make_run_shows_results_and_urls_that_answer(user):
     log = user.home / "make.log"
     with log.open("w") as output:

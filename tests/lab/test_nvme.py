@@ -43,6 +43,7 @@ def test_the_emulated_drive_passes_fails_and_is_missed_on_the_udev_event(guest, 
     eventually(lambda: guest_agent.gate() == "ADMIT", 60)
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("drive")
 def test_without_root_the_discovered_drive_is_skipped(guest):
     nobody = "setpriv --reuid nobody --clear-groups env HOME=$(mktemp -du) /opt/lab/bin/healthctl"

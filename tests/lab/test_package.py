@@ -92,6 +92,7 @@ def test_it_installs_and_starts_observing_while_the_share_is_hung(installed):
     assert installed.run("stat -c %a /run/healthctl/agent.sock") == "600\n"
 
 
+@pytest.mark.full
 def test_every_check_sees_in_the_sandbox_what_it_sees_outside(installed, guest):
     def gist(checks):
         return {check["name"]: (check["status"], markers(check)) for check in checks}
@@ -117,6 +118,7 @@ def test_every_check_sees_in_the_sandbox_what_it_sees_outside(installed, guest):
     assert "Seccomp:\t2" in guest.read(f"/proc/{pid}/status")
 
 
+@pytest.mark.full
 def test_the_limits_bind_the_agent_but_not_an_active_check(installed, guest):
     limits = "group=/sys/fs/cgroup$(cut -d: -f3 /proc/{}/cgroup); echo $group; cat $group/{{memory,cpu}}.max"
     guest.write("/root/rank", f"#!/bin/bash\n({limits.format('self')}) >/run/rank.saw\n", 0o755)
@@ -136,18 +138,20 @@ def test_the_limits_bind_the_agent_but_not_an_active_check(installed, guest):
     eventually(lambda: not installed.run("systemctl list-units -q --all 'healthctl-active-*'"), 60)
 
 
-def test_no_request_fails_across_twenty_restarts(installed):
+@pytest.mark.parametrize("restarts", [2, pytest.param(20, marks=pytest.mark.full)])
+def test_no_request_fails_across_restarts(installed, restarts):
     installed.configure(ENFORCING + HASTY + VAST)
     eventually(lambda: installed.check("vast")[0]["status"] == "pass", 120)
     with installed.gate_callers() as answers:
         restart = (
             "systemctl restart healthctl; cat /sys/fs/cgroup/system.slice/healthctl.service/cgroup.procs"
         )
-        pids = {installed.run(restart).split()[0] for _ in range(20)}
-    assert len(pids) == 20
+        pids = {installed.run(restart).split()[0] for _ in range(restarts)}
+    assert len(pids) == restarts
     assert answers.keys() == {"socket ADMIT", "tcp ADMIT"}, answers
 
 
+@pytest.mark.full
 def test_an_upgrade_keeps_config_and_state_and_fails_no_request(installed, guest, tmp_path):
     subprocess.run(["dpkg-deb", "-R", installed.deb, tmp_path / "tree"], check=True)
     subprocess.run(
@@ -175,6 +179,7 @@ def test_an_upgrade_keeps_config_and_state_and_fails_no_request(installed, guest
     assert "before the upgrade" in installed.run(f"{CURL} -d '{{}}' http://localhost/v1/history")
 
 
+@pytest.mark.full
 def test_a_restart_waits_for_no_unkillable_process_and_the_watchdog_replaces_a_frozen_agent(installed, guest):
     """One restart serves both: it takes up the shorter watchdog."""
     guest.write(f"{DROP_IN}/lab.conf", "[Service]\nWatchdogSec=6\nTimeoutStopSec=100\n")

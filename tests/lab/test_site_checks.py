@@ -69,6 +69,7 @@ def test_root_runs_no_script_of_another_user_and_a_dead_share_blocks_nothing(nod
     assert "has been stuck" in node.check("at_share")["findings"][0]["detail"]
 
 
+@pytest.mark.full
 def test_the_example_plugin_installs_beside_healthctl_and_runs(node, lab_work):
     venv, example = node.root / "venv", REPOSITORY / "examples/plugin"
     offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(lab_work / "wheels"), "PIP_CONFIG_FILE": os.devnull}

@@ -6,7 +6,7 @@ import pytest
 
 from tests.node import eventually
 
-both_versions = pytest.mark.parametrize("version", ["3", "4.1"])
+both_versions = pytest.mark.parametrize("version", ["3", pytest.param("4.1", marks=pytest.mark.full)])
 SETTINGS = {"path": "/vast", "expected_source_pattern": ":/fleet-slurm$", "probe_subdir": "open"}
 
 # Fault: the reason, a word of the detail, the command that breaks it and the one that heals it.
@@ -107,6 +107,7 @@ def test_each_fault_gets_its_reason_and_passes_once_healed(guest, nfs, watch, ve
     assert files_in(guest) == []
 
 
+@pytest.mark.full
 def test_free_space_below_the_floor(guest, nfs, watch):
     nfs.mount()
     probe = watch("vast", **SETTINGS, min_free_gib=16 / 1024)
@@ -127,6 +128,7 @@ def test_a_silent_server_is_hung_though_stat_still_answers_from_the_cache(guest,
     recovers(probe)
 
 
+@pytest.mark.full
 @both_versions
 def test_connections_that_cannot_be_made_again_are_a_degraded_transport(guest, nfs, watch, version):
     address = nfs.mount(version=version)
@@ -137,6 +139,7 @@ def test_connections_that_cannot_be_made_again_are_a_degraded_transport(guest, n
     recovers(probe)
 
 
+@pytest.mark.full
 @both_versions
 def test_a_write_that_hangs_leaves_a_file_which_the_next_good_probe_removes(guest, nfs, watch, version):
     address = nfs.mount(version=version)
@@ -151,6 +154,7 @@ def test_a_write_that_hangs_leaves_a_file_which_the_next_good_probe_removes(gues
     eventually(lambda: files_in(guest) == ["theirs"], 90)
 
 
+@pytest.mark.full
 @both_versions
 def test_a_mount_whose_idle_connections_were_closed_passes(guest, nfs, watch, version):
     address = nfs.mount(version=version)
@@ -161,6 +165,7 @@ def test_a_mount_whose_idle_connections_were_closed_passes(guest, nfs, watch, ve
     assert_passes(probe())
 
 
+@pytest.mark.full
 def test_an_idle_automount_passes_and_one_that_cannot_mount_does_not(guest, nfs, watch):
     address = nfs.mount()
     guest.run("umount /vast")
@@ -185,12 +190,14 @@ def test_an_idle_automount_passes_and_one_that_cannot_mount_does_not(guest, nfs,
         guest.run("systemctl stop vast.automount vast.mount; rm /run/systemd/system/vast.*mount")
 
 
+@pytest.mark.full
 def test_only_the_top_of_stacked_mounts_counts(guest, nfs, watch):
     guest.run("mount --mkdir -t tmpfs -o ro none /vast")
     nfs.mount()
     assert_passes(watch("vast", **SETTINGS)())
 
 
+@pytest.mark.full
 @both_versions
 def test_squashed_root_passes_in_a_sticky_folder(guest, nfs, watch, version):
     guest.run("chmod 1777 /fleet-slurm/open; test $(cat /proc/sys/fs/protected_regular) = 2")
@@ -199,6 +206,7 @@ def test_squashed_root_passes_in_a_sticky_folder(guest, nfs, watch, version):
     assert files_in(guest) == []
 
 
+@pytest.mark.full
 def test_the_write_is_tried_as_the_probe_user(guest, nfs, watch):
     nfs.publish("rw,no_root_squash")
     guest.run("install -d -m 700 -o daemon /fleet-slurm/home")
@@ -207,6 +215,7 @@ def test_the_write_is_tried_as_the_probe_user(guest, nfs, watch):
     assert_fails(watch("vast", probe_subdir="home", probe_user="bin")(), "NOT_USABLE", "Permission denied")
 
 
+@pytest.mark.full
 def test_without_a_probe_folder_nothing_is_written_and_read_only_still_fails(guest, nfs, watch):
     nfs.publish("ro")
     nfs.mount()
@@ -218,6 +227,7 @@ def test_without_a_probe_folder_nothing_is_written_and_read_only_still_fails(gue
     assert_fails(probe(), "NOT_USABLE", "read-only")
 
 
+@pytest.mark.full
 def test_a_mount_replaced_during_the_check_is_not_vouched_for(guest, nfs, watch):
     address = nfs.mount()
     watch("disk")  # The agent must keep off the mount.

@@ -1,5 +1,7 @@
 """The xid and kernel checks on a real kernel's log."""
 
+import pytest
+
 from tests.node import markers
 
 FAULT = "NVRM: Xid (PCI:0000:3b:00): 79, pid=1234, name=python, GPU has fallen off the bus."
@@ -16,6 +18,7 @@ ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(code)))()
 """
 
 
+@pytest.mark.full
 def test_the_kernel_check_reports_a_file_system_error(guest, guest_agent):
     guest.run("""modprobe brd rd_nr=1 rd_size=8192; mkfs.ext4 -q /dev/ram0
         mount --mkdir -o errors=remount-ro /dev/ram0 /mnt/ram
@@ -28,12 +31,18 @@ def test_the_kernel_check_reports_a_file_system_error(guest, guest_agent):
     }
 
 
-def test_a_real_xid_closes_the_gate_until_a_clear_or_a_reboot(guest, guest_agent):
+@pytest.fixture
+def admitting(guest_agent):
+    """The agent runs, and no fault from an earlier test in this boot counts."""
     guest_agent.configure("[checks.xid]\n[checks.kernel]")
     guest_agent.serve().gate()
     for name, result in guest_agent.report().items():
-        if result["status"] == "fail":  # from an earlier test in this boot
+        if result["status"] == "fail":
             guest_agent.healthctl("clear", name, "--why", "not ours")
+
+
+@pytest.mark.usefixtures("admitting")
+def test_a_real_xid_closes_the_gate_and_a_forged_one_does_not(guest, guest_agent):
     guest.run(f"echo '<2>{FAULT}' >/dev/kmsg")
     guest.run(f"cd /var/tmp; python3 - 'x on y\n{FAULT}'", stdin=CRASH, check=False)
     assert guest.succeeds("dmesg | grep -A1 'EDAC MC0: 1 UE .*segfault' | grep -q 'NVRM: Xid'")
@@ -42,6 +51,14 @@ def test_a_real_xid_closes_the_gate_until_a_clear_or_a_reboot(guest, guest_agent
     [tried] = guest_agent.check("xid", "--set", "accept_injected=true")["findings"]
     assert (tried["status"], tried["reason"], tried["injected"]) == ("fail", "79", True)
 
+    guest.log_kernel(FAULT)
+    assert guest_agent.gate().startswith(DENIAL)
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("admitting")
+def test_a_real_xid_closes_the_gate_until_a_clear_or_a_reboot(guest, guest_agent):
+    assert guest_agent.gate() == "ADMIT"
     guest.log_kernel(FAULT)
     assert guest_agent.gate().startswith(DENIAL)
 
