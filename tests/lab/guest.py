@@ -20,7 +20,7 @@ NVME_DEVICE = {"id": "nvme0", "bus": "bay", "drive": "flash"}
 NVME_OBJECT = "/machine/peripheral/nvme0"
 BOOT_SECONDS = 300
 # Drivers that udev would load for QEMU's board, for seconds each.
-UNUSED = "ahci,button,evdev,i2c_i801,kvm_amd,lpc_ich,pcspkr,powernow_k8,psmouse,qemu_fw_cfg,serio_raw"
+BLACKLIST = "modprobe.blacklist=ahci,button,evdev,i2c_i801,kvm_amd,lpc_ich,pcspkr,powernow_k8,psmouse"
 
 
 class Channel:
@@ -82,7 +82,7 @@ class Guest:
         command = shlex.split(f"""qemu-system-x86_64 -machine q35 -accel tcg -m 1536 -nodefaults -nic none
             -display none -serial file:console -qmp unix:qmp,server=on,wait=off
             -kernel '{self.image}/vmlinuz' -initrd '{self.image}/initrd'
-            -append 'console=ttyS0 quiet mitigations=off cryptomgr.notests no_timer_check modprobe.blacklist={UNUSED}'
+            -append 'console=ttyS0 quiet mitigations=off cryptomgr.notests no_timer_check {BLACKLIST}'
             -drive file={self._disk},format=raw,if=virtio,cache=unsafe
             -virtfs local,path=share,mount_tag=host,security_model=none
             -device virtio-serial -device virtserialport,chardev=shell,name=shell
