@@ -14,6 +14,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import Raw, structs
 
+from agent.children import sessions
 from agent.children.launcher import Launcher
 from agent.children.protocol import Message, Reply, Work
 from agent.children.server import signal_group
@@ -66,6 +67,7 @@ class RunningChild(Generic[T]):
         self._bytes = self._messages = 0
 
     async def start(self, launcher: Launcher, seconds: float, leases: list[int]) -> None:
+        self._transcripts[0].started = time.monotonic()
         theirs: list[int] = []
         try:
             theirs.append(os.memfd_create("work"))
@@ -93,6 +95,16 @@ class RunningChild(Generic[T]):
         return len(self._transcripts)
 
     @property
+    def argument_started(self) -> float:
+        """When it took up its latest argument."""
+        return self._transcripts[-1].started
+
+    @property
+    def may_live(self) -> bool:
+        """Whether it, or something that it started other than a daemon, may still be there."""
+        return self.running or bool(self.pid and (self._forced_end or sessions.has_group(self.pid)))
+
+    @property
     def step(self) -> str:
         steps = self._transcripts[-1].steps
         return steps[-1][0] if steps else ""
@@ -118,11 +130,12 @@ class RunningChild(Generic[T]):
                 os.kill(self.pid, signal.SIGUSR1)
             await self.wait(max(window / 2, 0.03))
 
-    async def stop(self) -> Outcome[T]:
+    async def stop(self, *, cut: bool = False) -> Outcome[T]:
+        """With `cut`, it has not had all of its time."""
         if self.running and self._diagnosis is None:
             await self.diagnose()
         if self.running and self.pid:
-            self._forced_end = self._forced_end or ("timeout", "")
+            self._forced_end = self._forced_end or ("cut" if cut else "timeout", "")
         for number in (signal.SIGTERM, signal.SIGKILL):
             if self.running and self.pid:
                 signal_group(self.pid, number)
@@ -134,7 +147,7 @@ class RunningChild(Generic[T]):
         """Send KILL and forget it."""
         if self.running:
             if self.pid:
-                self._abandon("timeout", "")
+                self._abandon("cut", "")
             else:
                 self._abandon("unstarted", "the probe launcher did not answer in time")
 
@@ -209,6 +222,8 @@ class RunningChild(Generic[T]):
         self._finish()
 
     def _finish(self) -> None:
+        if self._forced_end and self.pid and self.running:
+            sessions.kill(self.pid)
         for pipe in list(self._pipes):
             self._close(pipe)
         self._ended_at = self._ended_at or time.monotonic()

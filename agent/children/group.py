@@ -3,49 +3,54 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from msgspec import Raw
 
+from agent.children.allowance import Allowance
 from agent.children.child import RunningChild
 from agent.children.launcher import Launcher
 from agent.children.leases import Holder, Lease, Leases, Note
 from agent.children.protocol import Work
 from checks import BUSY, MISCONFIGURED, Child, Outcome, ProbeError, Step
+from checks.contract.children import End
 from checks.contract.judging import encode
 from checks.readers.processes import inspect
 
 A = TypeVar("A")
 T = TypeVar("T")
 
-_RESERVE_SECONDS = 0.5  # of a check's time, for stopping children and judging
 _STOPPING_SECONDS = 0.3  # a lease outlasts its child's deadline by this much before it counts as stuck
 _LEAST_USEFUL_SECONDS = 0.1
 _SURVEY_SIZE = 128  # devices to a child; one message can pass only so many leases
+_TOGETHER_SHARE = 0.25  # of a survey's time, after which the devices not yet reached are probed apart
 
 
 class ChildGroup:
     """Implements the half of `checks.Context` that starts children. Without `leases`, none is taken."""
 
     def __init__(
-        self, launcher: Launcher, leases: Leases | None, name: str, job: str | None, deadline: float
+        self, launcher: Launcher, leases: Leases | None, name: str, job: str | None, time: Allowance | float
     ) -> None:
-        self.name, self.job, self.deadline = name, job, deadline
+        """A number for `time` is a deadline that nothing moves."""
+        self.name, self.job = name, job
+        self.allowance = time if isinstance(time, Allowance) else Allowance(time, time)
+        self.has_started = False  # any child
         self._launcher, self._leases = launcher, leases
-        self._cutoff = deadline - min(_RESERVE_SECONDS, (deadline - time.monotonic()) / 4)
         self._children: list[RunningChild[Any]] = []
         self._held: dict[str, Lease] = {}
         self._closed = False
         self.on_value: Callable[[Any], None] | None = None  # hears of each value that a child sends
 
     def remaining(self) -> float:
-        return 0.0 if self._closed else max(0.0, self._cutoff - time.monotonic())
+        return self._seconds(None)
 
     async def call(
         self, function: Callable[[Step, A], T], argument: A, *, lease: str = "", timeout: float | None = None
     ) -> Outcome[T]:
-        return await self._run(RunningChild(function, _work(function, [argument])), lease, self._end(timeout))
+        child = RunningChild(function, _work(function, [argument]))
+        return await self._run(child, lease, self._seconds(timeout))
 
     async def execute(
         self,
@@ -57,7 +62,7 @@ class ChildGroup:
         keep_bytes: int = 1 << 16,
     ) -> Outcome[Any]:
         work = Work(argv=list(argv), env=None if env is None else dict(env))
-        return await self._run(RunningChild(None, work, keep_bytes), lease, self._end(timeout))
+        return await self._run(RunningChild(None, work, keep_bytes), lease, self._seconds(timeout))
 
     async def start(self, function: Callable[[Step, A], T], argument: A) -> RunningChild[T]:
         return await self._start(RunningChild(function, _work(function, [argument])), [])
@@ -69,47 +74,51 @@ class ChildGroup:
     async def survey(
         self, function: Callable[[Step, A], T], devices: Mapping[str, A], *, timeout: float | None = None
     ) -> dict[str, Outcome[T]]:
-        assert self._leases
-        end = self._end(timeout)
+        seconds = self._seconds(timeout)
         outcomes: dict[str, Outcome[T]] = {}
         leases: dict[str, Lease] = {}
 
         async def apart(resource: str) -> None:
             child = RunningChild(function, _work(function, [devices[resource]]))
-            outcomes[resource] = await self._run(child, resource, end)
+            outcomes[resource] = await self._run(child, resource, seconds)
 
         async def together(resources: list[str]) -> None:
-            split_at = time.monotonic() + (end - time.monotonic()) / 3
+            now = time.monotonic()
+            split_at = now + (self.allowance.window(seconds, now).end - now) * _TOGETHER_SHARE
             work = _work(function, [devices[resource] for resource in resources], split_at)
             child = await self._start(RunningChild(function, work), [leases[r] for r in resources])
             await child.wait(split_at + 0.05 - time.monotonic())
             reached = child.begun
             for resource in resources[: reached - 1] + resources[reached:]:
                 leases[resource].release()
-            await asyncio.gather(self._finish(child, end), *map(apart, resources[reached:]))
+            await asyncio.gather(self._finish(child, seconds), *map(apart, resources[reached:]))
             outcomes.update({resource: child.outcome(i) for i, resource in enumerate(resources[:reached])})
 
         try:
-            for resource in devices:
-                with _runtime_folder():
-                    taken = self._leases.try_take(resource, self._note(), end + _STOPPING_SECONDS)
+            longest = min(seconds * (1 + _TOGETHER_SHARE), self._seconds(None) + self.allowance.slack)
+            for resource, taken in (await self._take(devices, longest)).items():
                 if isinstance(taken, Lease):
                     leases[resource] = taken
+                else:
+                    outcomes[resource] = _outcome_of_holder(taken)
             free = list(leases)
             await asyncio.gather(
-                *(together(free[at : at + _SURVEY_SIZE]) for at in range(0, len(free), _SURVEY_SIZE)),
-                *(apart(resource) for resource in devices if resource not in leases),
+                *(together(free[at : at + _SURVEY_SIZE]) for at in range(0, len(free), _SURVEY_SIZE))
             )
         finally:
             for resource, lease in leases.items():
-                self._give_up(resource, lease, resource not in outcomes or outcomes[resource].end != "done")
+                self._give_up(resource, lease, outcomes[resource].end if resource in outcomes else "cut")
         return {resource: outcomes[resource] for resource in devices}
+
+    async def wait_for_turn(self, resources: Collection[str]) -> None:
+        """Until no probe that is within its deadline has one of these. Our own clock stands still meanwhile."""
+        assert self._leases
+        with self.allowance.waiting():
+            await self._leases.wait(resources, until=self.allowance.patience() - _LEAST_USEFUL_SECONDS)
 
     @contextlib.asynccontextmanager
     async def lease(self, resource: str) -> AsyncIterator[None]:
-        assert self._leases
-        with _runtime_folder():
-            taken = self._leases.try_take(resource, self._note(), self.deadline + _STOPPING_SECONDS)
+        taken = self._try_take(resource, self.allowance.deadline)
         if isinstance(taken, Holder):
             doing = "is stuck on" if taken.stuck else "is using"
             raise ProbeError(BUSY(resource, f"{taken.note.check or 'another check'} {doing} {resource}"))
@@ -122,7 +131,8 @@ class ChildGroup:
                 await asyncio.gather(*(child.stop() for child in self._children if child not in earlier))
             finally:
                 del self._held[resource]
-                self._give_up(resource, taken, True)
+                left = any(child.may_live for child in self._children if child not in earlier)
+                self._give_up(resource, taken, "timeout" if left else "done")
 
     def close(self) -> None:
         """Kill what is left. A probe that outlives its deadline can start nothing more."""
@@ -130,11 +140,35 @@ class ChildGroup:
         for child in self._children:
             child.kill()
 
-    def _end(self, timeout: float | None) -> float:
-        return time.monotonic() + min(self.remaining(), self.remaining() if timeout is None else timeout)
+    def _seconds(self, timeout: float | None) -> float:
+        left = 0.0 if self._closed else self.allowance.own_seconds()
+        return left if timeout is None else min(left, timeout)
 
-    def _note(self) -> Note:
-        return Note(self.name, self.job, time.monotonic())
+    async def _take(self, resources: Collection[str], seconds: float) -> dict[str, Lease | Holder]:
+        """All at once, since devices that came free one by one would each need a child."""
+        until = self.allowance.patience() - _LEAST_USEFUL_SECONDS
+        while True:
+            await self.wait_for_turn(resources)
+            taken: dict[str, Lease | Holder] = {}
+            with contextlib.ExitStack() as undo:
+                for resource in resources:
+                    taken[resource] = each = self._try_take(resource, time.monotonic() + seconds)
+                    if isinstance(each, Lease):
+                        undo.callback(each.release)
+                # Another process can have been quicker.
+                overtaken = any(isinstance(each, Holder) and not each.stuck for each in taken.values())
+                if not overtaken or time.monotonic() >= until:
+                    undo.pop_all()
+                    return taken
+
+    def _try_take(self, resource: str, end: float) -> Lease | Holder:
+        assert self._leases
+        try:
+            note = Note(self.name, self.job, time.monotonic())
+            return self._leases.try_take(resource, note, end + _STOPPING_SECONDS)
+        except OSError as error:
+            problem = f"cannot take a lease in the runtime folder: {error}"
+            raise ProbeError(MISCONFIGURED("", problem)) from None
 
     async def _start(self, child: RunningChild[T], leases: list[Lease]) -> RunningChild[T]:
         """`leases` has one for each of the child's arguments, or none."""
@@ -147,36 +181,36 @@ class ChildGroup:
                 lease.note(child.pid, child.step)
 
         child.on_step, child.on_value = note_step, self.on_value
-        self._children = [*(other for other in self._children if other.running), child]
-        seconds = self.deadline - time.monotonic()
+        self._children = [*(other for other in self._children if other.may_live), child]
+        self.has_started = True
+        seconds = self.allowance.deadline + self.allowance.slack - time.monotonic()
         await child.start(self._launcher, seconds, [lease.descriptor for lease in leases + held])
         return child
 
-    async def _finish(self, child: RunningChild[T], end: float) -> Outcome[T]:
-        await child.wait(end - time.monotonic())
-        return await child.stop()
+    async def _finish(self, child: RunningChild[T], seconds: float) -> Outcome[T]:
+        window = self.allowance.window(seconds, child.argument_started)
+        await child.wait(window.end - time.monotonic())
+        return await child.stop(cut=window.cut)
 
-    async def _run(self, child: RunningChild[T], resource: str, end: float) -> Outcome[T]:
+    async def _run(self, child: RunningChild[T], resource: str, seconds: float) -> Outcome[T]:
         if not (resource and self._leases) or resource in self._held:
-            return await self._finish(await self._start(child, []), end)
-        with _runtime_folder():
-            taken = await self._leases.take(
-                resource, self._note(), end + _STOPPING_SECONDS, until=end - _LEAST_USEFUL_SECONDS
-            )
+            return await self._finish(await self._start(child, []), seconds)
+        taken = (await self._take([resource], seconds))[resource]
         if isinstance(taken, Holder):
             return _outcome_of_holder(taken)
         try:
-            return await self._finish(await self._start(child, [taken]), end)
+            return await self._finish(await self._start(child, [taken]), seconds)
         finally:
             child.kill()
-            self._give_up(resource, taken, child.outcome().end != "done")
+            self._give_up(resource, taken, child.outcome().end)
 
-    def _give_up(self, resource: str, lease: Lease, may_live: bool) -> None:
-        if may_live and self._leases:
-            lease.abandon()
-            self._leases.suspect(resource)
-        else:
+    def _give_up(self, resource: str, lease: Lease, end: End) -> None:
+        if end == "done":
             lease.release()
+        elif self._leases:
+            # A child that we stopped early is not stuck until it has had all of its time.
+            lease.abandon(overdue=end != "cut")
+            self._leases.suspect(resource)
 
 
 def run_alone(name: str, seconds: float, work: Callable[[ChildGroup], Awaitable[T]]) -> T:
@@ -206,16 +240,9 @@ def _outcome_of_holder(holder: Holder) -> Outcome[Any]:
             "unstarted", error=f"healthctl process {owner.pid}, in state {owner.state}, has its lease"
         )
     return Outcome(
-        "stuck" if holder.stuck else "timeout",
+        "stuck" if holder.stuck else "cut",
+        error="" if holder.stuck else f"a probe of {holder.note.check or 'another check'} had its turn first",
         steps=[(holder.note.step, seconds)] if holder.note.step else [],
         seconds=seconds,
         diagnosis=holder.note.process(),
     )
-
-
-@contextlib.contextmanager
-def _runtime_folder() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ProbeError(MISCONFIGURED("", f"cannot take a lease in the runtime folder: {error}")) from None

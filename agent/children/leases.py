@@ -3,9 +3,13 @@
 A lease is a lock on an open file, which the probe's child inherits: it lasts exactly as long as the child
 does, whatever becomes of the agent. The lock's length is the holder's deadline in milliseconds of uptime,
 so one system call tells both whether a resource is taken and whether its holder is overdue.
+
+A daemon that the child started has the lock too, but is no holder: an overdue lease that only daemons keep is
+ended by removing its file.
 """
 
 import asyncio
+import collections
 import contextlib
 import fcntl
 import os
@@ -13,10 +17,12 @@ import re
 import struct
 import time
 import zlib
+from collections.abc import Collection
 
 import msgspec
 from msgspec import Struct
 
+from agent.children import sessions
 from checks import Diagnosis
 from checks.readers.processes import inspect
 from decoding import decode
@@ -24,8 +30,9 @@ from decoding import decode
 _FLOCK = struct.Struct("hhqqi4x")
 _UNSAFE = re.compile(r"[^A-Za-z0-9]")
 _NOTE_BYTES = 1024
-_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.05
 _DYING_SECONDS = 1.0
+_NEVER = 1 << 62
 
 
 class Note(Struct):
@@ -40,7 +47,13 @@ class Note(Struct):
     owner: int | None = None  # the healthctl process, until it leaves the lease to its children
 
     def process(self) -> Diagnosis | None:
-        return next(filter(None, (inspect(pid) for pid in (self.pid, *self.earlier_pids) if pid)), None)
+        return sessions.survivor([pid for pid in (self.pid, *self.earlier_pids) if pid])
+
+    def has_ended(self) -> bool:
+        """Whether its children and its healthctl are all known to be gone."""
+        return bool(self.pid or self.earlier_pids) and not (
+            (self.owner and inspect(self.owner)) or self.process()
+        )
 
 
 class Holder(Struct, frozen=True):
@@ -70,11 +83,11 @@ class Lease:
         """Free the resource, though a child may share the descriptor."""
         self._close_from(0)
 
-    def abandon(self) -> None:
-        """Leave the lease, now overdue, to any child that still lives."""
+    def abandon(self, *, overdue: bool = True) -> None:
+        """Leave the lease to any child that still lives. Unless it is `overdue` now, its deadline holds."""
         self._note.owner = None
         self.note(self._note.pid, self._note.step)
-        self._close_from(int(time.monotonic() * 1000))
+        self._close_from(int(time.monotonic() * 1000) if overdue else _NEVER)
 
     def _close_from(self, start: int) -> None:
         if self.descriptor >= 0:
@@ -89,36 +102,63 @@ class Leases:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self._suspects: set[str] | None = None
+        self._queues: dict[str, collections.deque[object]] = {}
 
     def try_take(self, resource: str, note: Note, deadline: float) -> Lease | Holder:
         path = self._path(resource)
-        try:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        except FileNotFoundError:
-            os.makedirs(self.folder, 0o700, exist_ok=True)
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         while True:
+            try:
+                descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            except FileNotFoundError:
+                os.makedirs(self.folder, 0o700, exist_ok=True)
+                descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
             try:
                 _lock(descriptor, fcntl.F_OFD_SETLK, fcntl.F_WRLCK, 0, int(deadline * 1000))
                 return Lease(descriptor, note)
             except BlockingIOError:
-                if holder := _holder(descriptor):
-                    os.close(descriptor)
+                holder = _true_holder(descriptor, path)
+                os.close(descriptor)
+                if holder:
                     self.suspect(resource)
                     return holder
             except OSError:
                 os.close(descriptor)
                 raise
 
-    async def take(self, resource: str, note: Note, deadline: float, *, until: float) -> Lease | Holder:
-        """Wait for a holder that is within its deadline, or was killed a moment ago, up to `until`."""
-        while True:
-            taken = self.try_take(resource, note, deadline)
-            if isinstance(taken, Lease):
-                return taken
-            if time.monotonic() + _POLL_SECONDS > min(until, taken.deadline + _DYING_SECONDS):
-                return taken
-            await asyncio.sleep(_POLL_SECONDS)
+    async def wait(self, resources: Collection[str], *, until: float) -> None:
+        """Wait for holders that are within their deadline, or were killed a moment ago, up to `until`.
+
+        This process's probes get their turns in the order in which they came.
+        """
+        ticket = object()
+        for resource in resources:
+            self._queues.setdefault(resource, collections.deque()).append(ticket)
+
+        def must_wait(resource: str) -> bool:
+            if self._queues[resource][0] is not ticket:
+                return True
+            holder = self.holder(resource)
+            return holder is not None and time.monotonic() < holder.deadline + _DYING_SECONDS
+
+        try:
+            began = time.monotonic()
+            while any(map(must_wait, resources)) and (now := time.monotonic()) < until:  # noqa: ASYNC110
+                await asyncio.sleep(min(0.002 + (now - began) / 10, _POLL_SECONDS, until - now))
+        finally:
+            for resource in resources:
+                self._queues[resource].remove(ticket)
+                if not self._queues[resource]:
+                    del self._queues[resource]
+
+    def lift(self, check: str) -> list[Note]:
+        """End the overdue leases of this check, though their processes live. Gives one note for each process."""
+        lifted = {}
+        for path in self._all():
+            if (holder := _holder_of(path)) and holder.stuck and holder.note.check == check:
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+                    lifted[holder.note.pid] = holder.note
+        return list(lifted.values())
 
     def holder(self, resource: str) -> Holder | None:
         return _holder_of(self._path(resource))
@@ -170,6 +210,20 @@ def _holder_of(path: str) -> Holder | None:
     except OSError:
         return None
     try:
-        return _holder(descriptor)
+        return _true_holder(descriptor, path)
     finally:
         os.close(descriptor)
+
+
+def _true_holder(descriptor: int, path: str) -> Holder | None:
+    holder = _holder(descriptor)
+    if not (holder and holder.stuck and holder.note.has_ended()):
+        return holder
+    try:
+        # Under a second kind of lock, or two of us could each remove a file, the second time a new one.
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if _holder(descriptor) == holder and os.fstat(descriptor).st_nlink:
+            os.unlink(path)
+    except OSError:
+        return holder
+    return None

@@ -12,7 +12,7 @@ import sys
 
 import msgspec
 
-from agent.children import child_main
+from agent.children import child_main, scope
 from agent.children.protocol import CHANNEL, MAX_DESCRIPTORS, Reply, Request
 
 _decode = msgspec.json.Decoder(Request).decode
@@ -22,6 +22,8 @@ def serve() -> None:
     """Start children on request until the agent is gone, then kill those that are left."""
     os.chdir("/")  # the caller's folder may be on the share that is about to hang
     os.closerange(CHANNEL + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+    own_scope = scope.own()
+    _give_up_oom_protection()
     control = socket.socket(fileno=CHANNEL)
     woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -43,6 +45,16 @@ def serve() -> None:
     finally:
         for pid in children:
             signal_group(pid, signal.SIGKILL)
+        if own_scope:
+            scope.stop(own_scope)
+
+
+def _give_up_oom_protection() -> None:
+    """The agent's would pass to every probe and load, and the kernel would then kill a job in their place."""
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "r+") as file:
+        if int(file.read()) < 0:
+            file.seek(0)
+            file.write("0")
 
 
 def signal_group(pid: int, number: int) -> None:

@@ -1,6 +1,7 @@
 """The agent's side of `checks.Context`, and the run that a probe belongs to."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 from msgspec import Struct, field
 
 from agent.children import scope
+from agent.children.allowance import Allowance
 from agent.children.group import ChildGroup
 from agent.children.launcher import Launcher
 from agent.children.leases import Leases
@@ -20,9 +22,16 @@ from agent.events.stream import Stream
 from agent.state import keys
 from agent.state.store import Store
 from agent.tasks import in_thread
-from checks import Digest, KernelLog, KernelRecord, Paths, Reader
+from checks import BUSY, Digest, KernelLog, KernelRecord, Paths, ProbeError, Reader
 
 T = TypeVar("T")
+
+
+class Reading(Struct):
+    """One call of a shared reader."""
+
+    context: "ProbeContext"
+    task: "asyncio.Task[Any]"
 
 
 class Services(Struct):
@@ -39,6 +48,7 @@ class Services(Struct):
     saved_log: Callable[[], Iterable[KernelRecord]] | None = None
     finished_jobs: dict[str, float] = {}
     readings: dict[Reader[Any], Any] = {}
+    being_read: dict[Reader[Any], Reading] = {}  # the newest call of each reader, until it ends
 
 
 class Run(Struct):
@@ -53,19 +63,21 @@ class Run(Struct):
     id: str = field(default_factory=new_run_id)
     started: float = field(default_factory=time.monotonic)
     specs: list[Spec] = []
-    readings: dict[Reader[Any], "asyncio.Task[Any]"] = {}
+    readings: dict[Reader[Any], Reading] = {}
+    max_age: float = 0.0  # a younger result that is void only since a job ended may stand after a quick look
 
-    def deadline(self, timeout: float) -> float:
-        own = time.monotonic() + timeout
-        return own if self.budget is None else min(own, self.started + self.budget)
+    @property
+    def deadline(self) -> float:
+        return math.inf if self.budget is None else self.started + self.budget
 
 
 class ProbeContext(ChildGroup):
     """Implements `checks.Context`."""
 
-    def __init__(self, services: Services, run: Run, spec: Spec, deadline: float) -> None:
+    def __init__(self, services: Services, run: Run, spec: Spec, time_allowed: Allowance | float) -> None:
         launcher = Launcher(in_scope=True) if spec.check.active and scope.needed() else services.launcher
-        super().__init__(launcher, services.leases, spec.name, run.job, deadline)
+        super().__init__(launcher, services.leases, spec.name, run.job, time_allowed)
+        self.hands_off = False  # the node is paused, so no reader may touch its hardware
         self.services, self.run, self.spec = services, run, spec
         self.named = spec.named
         self.paths = services.paths
@@ -78,25 +90,47 @@ class ProbeContext(ChildGroup):
         if self._launcher.in_scope:
             self._launcher.close()
 
+    def remaining(self) -> float:
+        """A load plans its work to end within the caller's limit. Any other probe is just stopped there."""
+        if not self.spec.check.active:
+            return super().remaining()
+        return max(0.0, min(super().remaining(), self.allowance.limit_cutoff - time.monotonic()))
+
     async def shared(self, reader: Reader[T]) -> T:
+        if self.hands_off:
+            raise ProbeError(BUSY("", "the node is paused"))
         if reader not in self.run.readings:
-            task = self.run.readings[reader] = asyncio.create_task(self._read(reader))
-            # Fetch the exception, since every waiter may have been cancelled.
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        value: T = await asyncio.shield(self.run.readings[reader])
+            # One that still waits for its turn has read nothing yet, so it is fresh enough for any run.
+            queued = self.services.being_read.get(reader)
+            joins = queued and queued.context.allowance.is_waiting and not queued.context.has_started
+            self.run.readings[reader] = queued if queued and joins else self._start_reading(reader)
+        reading = self.run.readings[reader]
+        self.allowance.follow(reading.context.allowance)
+        value: T = await asyncio.shield(reading.task)
         return value
 
-    async def _read(self, reader: Reader[T]) -> T:
-        # In a context of its own, so that it outlives the check that asked first.
+    def _start_reading(self, reader: Reader[Any]) -> Reading:
+        """In a context of its own, so that it outlives the check that asked first."""
+        services = self.services
         served = [spec for spec in self.run.specs if reader in spec.check.readers]
-        deadline = min((self.run.deadline(spec.timeout_seconds) for spec in served), default=self.deadline)
-        context = ProbeContext(self.services, self.run, self.spec, deadline)
+        seconds = min((spec.timeout_seconds for spec in served), default=self.spec.timeout_seconds)
+        allowance = Allowance(time.monotonic() + seconds, self.allowance.limit, self.allowance.slack)
+        context = ProbeContext(services, self.run, self.spec, allowance)
         context.named = any(spec.named for spec in [self.spec, *served])
-        try:
-            value = self.services.readings[reader] = await reader(context)
-        finally:
-            context.close()
-        return value
+
+        async def read() -> Any:
+            try:
+                value = services.readings[reader] = await reader(context)
+            finally:
+                context.close()
+                if services.being_read.get(reader) is reading:
+                    del services.being_read[reader]
+            return value
+
+        reading = services.being_read[reader] = Reading(context, asyncio.create_task(read()))
+        # Fetch the exception, since every waiter may have been cancelled.
+        reading.task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return reading
 
     def last(self, reader: Reader[T]) -> T | None:
         return self.services.readings.get(reader)

@@ -11,6 +11,7 @@ from agent.engine.context import ProbeContext
 from agent.engine.runner import Examination
 from checks import BUSY, Finding, ProbeError
 from checks.contract.findings import STUCK
+from checks.readers.processes import inspect
 
 _LEASE = "load"
 _WANTED = "load.wanted"  # a file whose contents change each time someone asks for the node
@@ -90,8 +91,8 @@ def stuck_load(leases: Leases) -> Finding | None:
 
 
 def _denial(note: Note) -> Finding:
-    check, process = note.check, note.process()
-    return STUCK(check, f"a process of {check} will not end" + (f" ({process})" if process else ""))
+    process = note.process() or (note.owner and inspect(note.owner))
+    return STUCK(note.check, f"a process of {note.check} will not end" + (f" ({process})" if process else ""))
 
 
 def _request(leases: Leases) -> None:

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from agent.children.allowance import Allowance
 from agent.children.group import ChildGroup
 from agent.config.schema import Spec
 from agent.engine import exclusive, results, runner
@@ -89,8 +91,8 @@ class Monitor:
         }
         try:
             if waits:
-                # A probe of this run ends at the deadline; the margin is for storing its result.
-                left = None if run.budget is None else run.started + run.budget + 0.03 - time.monotonic()
+                # The margin is for storing the result of a probe that ends at the deadline.
+                left = None if run.budget is None else run.deadline + 0.03 - time.monotonic()
                 await asyncio.wait(waits.values(), timeout=left)
             return {name: record for name, wait in waits.items() if wait.done() and (record := wait.result())}
         finally:
@@ -169,6 +171,7 @@ class Monitor:
             # A plugin's child is handed its memory at the start, so a second would undo the first's.
             if probe is None and len(slot.in_flight) >= (1 if slot.spec.plugin else _MAX_IN_FLIGHT):
                 await asyncio.wait(slot.in_flight.values(), return_when=asyncio.FIRST_COMPLETED)
+                run = structs.replace(run, readings={})  # those are older than the probe that starts now
                 continue
             probe = probe or self._start_probe(slot, run)
             await asyncio.wait([probe])  # unlike awaiting it, this does not cancel it if we are cancelled
@@ -213,7 +216,7 @@ class Monitor:
             )
 
         started = time.monotonic()
-        context = ProbeContext(self._node.services, run, spec, run.deadline(spec.timeout_seconds))
+        context = self._context(spec, run)
         if why := self._blocked_reason(spec):
             examination = Examination.of(BUSY("", why))
         elif spec.check.active and spec.check.active.needs_idle:
@@ -229,6 +232,16 @@ class Monitor:
         record.busy = any(finding.marker == "CHECK_ERROR[BUSY]" for finding in examination.verdict.findings)
         record.case = examination.case
         return record, examination.verdict.memory
+
+    def _context(self, spec: Spec, run: Run) -> ProbeContext:
+        """In the agent a passive probe outlasts a caller that stops waiting, since the next needs its result."""
+        node, seconds = self._node, spec.timeout_seconds
+        if spec.check.active:
+            limit, slack = min(run.deadline, time.monotonic() + seconds), 0.0
+        else:
+            limit = math.inf if node.watchers.watching and spec.name in self._slots else run.deadline
+            slack = max(0.0, node.config.agent.budget_seconds - seconds)
+        return ProbeContext(node.services, run, spec, Allowance(time.monotonic() + seconds, limit, slack))
 
     async def _suspend_others_and_examine(
         self, spec: Spec, context: ProbeContext, build_case: CaseBuilder

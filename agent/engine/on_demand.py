@@ -49,9 +49,7 @@ async def _run_batch(monitor: Monitor, specs: list[Spec], run: Run, named: bool)
         if spec.name not in monitor:
             return (await monitor.run_once(spec, run)).result
         if not (record := (await configured).get(spec.name)):
-            return results.unrun(
-                spec, TIMEOUT("", f"an earlier probe of {spec.name} outlasted this run's budget")
-            )
+            return results.unrun(spec, TIMEOUT("", f"{spec.name} gave no result within this run's budget"))
         if named and not spec.named and record.result.status == "skip":
             # A check that the command names always runs, but what it finds must not close the gate of a
             # node that never claimed to have the hardware.

@@ -30,7 +30,8 @@ async def examine(spec: Spec, context: ProbeContext, build_case: CaseBuilder) ->
     probe = asyncio.create_task(_observe(spec, context))
     try:
         # Not wait_for, which would wait for a probe that ignores its cancellation.
-        await asyncio.wait([probe], timeout=context.deadline - started)
+        while not probe.done() and (left := context.allowance.deadline - time.monotonic()) > 0:
+            await asyncio.wait([probe], timeout=left)
         if not probe.done():
             return Examination.of(
                 TIMEOUT("", f"{spec.name} gave no result in {time.monotonic() - started:.1f} s")

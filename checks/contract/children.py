@@ -16,6 +16,7 @@ End = Literal[
     "timeout",  # stopped at its deadline, or by `Child.stop`
     "stuck",  # never started, since an earlier probe of the resource has not ended
     "unstarted",  # fork or exec failed
+    "cut",  # stopped early or never started, for lack of time on our side; it says nothing of the resource
 ]
 
 
@@ -82,6 +83,10 @@ class Outcome(Struct, Generic[T]):
             return TIMEOUT(subject, f"{probe} has been stuck{at} for {self.seconds:.0f} s{process}")
         if self.end == "timeout":
             return TIMEOUT(subject, f"{probe} timed out{at} after {self.seconds:.1f} s{process}")
+        if self.end == "cut" and self.error:
+            return TIMEOUT(subject, f"{probe} never started, since {self.error}{process}")
+        if self.end == "cut":
+            return TIMEOUT(subject, f"{probe} was cut short{at} after {self.seconds:.1f} s{process}")
         if self.end == "unstarted":
             return NO_RESULT(subject, f"{probe} could not start: {self.error}")
         return CRASHED(subject, f"{probe} broke{at}: {self.error or 'it gave no result'}")

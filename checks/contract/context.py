@@ -56,6 +56,7 @@ class Context(Protocol):
 
     A child's `timeout` is cut to `remaining()`. Its `lease` names the resource that it touches: a probe
     that has the lease is waited for, and if that one is stuck the outcome is `stuck` and nothing starts.
+    The timeout runs from the moment that the child has its turn.
     """
 
     @property

@@ -133,7 +133,8 @@ BUSY = _error(
 STUCK = _error(
     "STUCK",
     "A process of an active check did not end when a job needed the node.",
-    "Look at its wait channel in the detail. A process stuck in a driver usually needs a reboot.",
+    "Look at its wait channel in the detail. A process stuck in a driver usually needs a reboot. "
+    "If it is harmless, healthctl clear CHECK --why TEXT lifts the hold.",
 )
 MISCONFIGURED = _error(
     "MISCONFIGURED",

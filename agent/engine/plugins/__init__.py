@@ -53,7 +53,10 @@ def describe(plugin: str, settings: dict[str, Any]) -> Described:
 
 
 async def examine(spec: Spec, context: ProbeContext, build_case: CaseBuilder) -> Examination:
-    services = context.services
+    services, lease = context.services, f"plugin:{spec.name}"
+    await context.wait_for_turn([lease])  # first, since the request says how much time is left
+    allowance = context.allowance
+    seconds, limit = allowance.own_seconds(), allowance.limit_cutoff - time.monotonic()
     request = PluginRequest(
         spec.plugin,
         spec.name,
@@ -66,9 +69,10 @@ async def examine(spec: Spec, context: ProbeContext, build_case: CaseBuilder) ->
         context.run.id,
         context.run.job,
         context.urgent,
-        time.monotonic() + context.remaining() - min(0.2, context.remaining() / 4),
+        time.monotonic() + min(seconds, limit) - min(0.2, seconds / 4, limit / 4),
         services.finished_jobs,
         context.checkpoint(object),
+        seconds - min(0.2, seconds / 4),
     )
 
     def relay(message: PluginMessage) -> None:
@@ -83,9 +87,7 @@ async def examine(spec: Spec, context: ProbeContext, build_case: CaseBuilder) ->
 
     context.on_value = relay
     try:
-        message = (await context.call(child_main.examine, request, lease=f"plugin:{spec.name}")).result(
-            spec.name
-        )
+        message = (await context.call(child_main.examine, request, lease=lease)).result(spec.name)
         context.on_value = None
         assert message.examination
         return await _with_latest_memory(spec, context, build_case, message.examination)

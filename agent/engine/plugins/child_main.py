@@ -11,6 +11,7 @@ import msgspec
 import msgspec.inspect
 from msgspec import structs
 
+from agent.children.allowance import Allowance
 from agent.children.launcher import Launcher
 from agent.children.leases import Leases
 from agent.clock import Clock
@@ -35,8 +36,8 @@ _MOST_PROGRESS = 20_000  # messages; well below what counts as a flood
 class _Context(ProbeContext):
     """Passes on to the agent what only it can act on."""
 
-    def __init__(self, step: Step, services: Services, run: Run, spec: Spec, deadline: float) -> None:
-        super().__init__(services, run, spec, deadline)
+    def __init__(self, step: Step, services: Services, run: Run, spec: Spec, allowance: Allowance) -> None:
+        super().__init__(services, run, spec, allowance)
         self._step = step
         self._shown: dict[str, tuple[str, float | None]] = {}
         self._sent = 0
@@ -79,15 +80,28 @@ def judge(step: Step, request: PluginRequest) -> Verdict:
 
 
 def examine(step: Step, request: PluginRequest) -> PluginMessage:
+    deadline = time.monotonic() + request.own_seconds
     launcher = Launcher()
     launcher.fork_server()  # for the plugin's own children, before its import can start a thread
     check = _load(step, request.plugin)
     case = _typed(check, request.case)
-    if _active(check, case.settings) and not request.active:
+    check = structs.replace(check, active=_active(check, case.settings))
+    if check.active and not request.active:
         # It could not be imported when the config was read, or has changed since.
         why = f"{request.plugin} loads the hardware, which the agent did not know; reload the agent"
         raise ProbeError(MISCONFIGURED("", why))
-    spec = Spec(request.name, request.type, check, case.settings, case.named, True, False, {}, None, 0)
+    spec = Spec(
+        request.name,
+        request.type,
+        check,
+        case.settings,
+        case.named,
+        True,
+        False,
+        {},
+        None,
+        request.own_seconds,
+    )
 
     def build_case(observation: Any) -> Case[Any, Any, Any]:
         step("judge")
@@ -110,7 +124,7 @@ def examine(step: Step, request: PluginRequest) -> PluginMessage:
         run = Run(job=request.job, urgent=request.urgent, id=request.run_id)
         try:
             return await runner.examine(
-                spec, _Context(step, services, run, spec, request.deadline), build_case
+                spec, _Context(step, services, run, spec, Allowance(deadline, request.deadline)), build_case
             )
         finally:
             await launcher.shut_down()

@@ -33,6 +33,7 @@ class PluginRequest(Struct):
     deadline: float = 0.0
     finished_jobs: dict[str, float] = {}
     checkpoint: Any = None
+    own_seconds: float = 0.0  # which `deadline` may cut short
 
 
 class PluginMessage(Struct, omit_defaults=True):

@@ -26,3 +26,9 @@ def descriptors(step, _: None) -> list[str]:
 
 def mistyped(step, _: None) -> int:
     return "seven"
+
+
+def take(step, seconds: float) -> int:
+    step("query")
+    time.sleep(seconds)
+    return os.getpid()

@@ -1,17 +1,20 @@
 import asyncio
+import math
 import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
+from agent.children.allowance import Allowance
 from agent.children.group import ChildGroup
 from agent.children.launcher import _BOOT, Launcher
 from agent.children.leases import Leases, Note
 from checks import ProbeError
-from tests.agent.children.subjects import act, descriptors, mistyped
+from tests.agent.children.subjects import act, descriptors, mistyped, take
 from tests.node import eventually
 
 
@@ -23,8 +26,13 @@ def run(tmp_path):
         async def main():
             launcher = Launcher()
 
-            def children(seconds=30):
-                return ChildGroup(launcher, Leases(str(tmp_path)), "test", None, time.monotonic() + seconds)
+            leases = Leases(str(tmp_path))
+
+            def children(seconds=30, limit=math.inf, slack=0):
+                now = time.monotonic()
+                return ChildGroup(
+                    launcher, leases, "test", None, Allowance(now + seconds, now + limit, slack)
+                )
 
             children.launcher = launcher
             await children().call(act, "warm up")
@@ -105,6 +113,96 @@ def test_a_probe_within_its_deadline_is_waited_for(run):
         return await asyncio.gather(*(children().call(act, "nap", lease="thing") for _ in range(2)))
 
     assert [outcome.end for outcome in run(scenario)] == ["done", "done"]
+
+
+def test_time_spent_waiting_for_a_lease_is_not_the_resource_s_and_turns_come_in_order(run):
+    async def scenario(children):
+        order = []
+
+        async def probe(number):
+            outcome = await children(2).call(take, 0.8, lease="thing")
+            order.append((number, outcome.end))
+
+        first, second = asyncio.create_task(probe(1)), asyncio.create_task(probe(2))
+        await first
+        await asyncio.gather(second, probe(3))
+        return order
+
+    assert run(scenario) == [(1, "done"), (2, "done"), (3, "done")]
+
+
+def test_a_survey_that_waited_for_another_still_takes_one_child(run):
+    async def scenario(children):
+        return await asyncio.gather(*(children().survey(take, {"a": 0.1, "b": 0, "c": 0}) for _ in range(2)))
+
+    assert [len({outcome.value for outcome in found.values()}) for found in run(scenario)] == [1, 1]
+
+
+@pytest.mark.parametrize(("slack", "end"), [(1, "done"), (0, "cut")])
+def test_a_device_that_waited_for_a_slow_one_gets_its_own_time_or_no_verdict(run, slack, end):
+    outcomes = run(lambda children: children(3, slack=slack).survey(take, {"a": 1, "b": 2}))
+    assert [outcome.end for outcome in outcomes.values()] == ["done", end]
+
+
+def test_a_probe_that_is_cut_short_or_never_has_its_turn_is_not_hung(run):
+    async def scenario(children):
+        return await asyncio.gather(
+            children(limit=1).call(act, "hang", lease="thing"),
+            children(limit=0.4).call(act, "fine", lease="thing"),
+        )
+
+    cut, waited = run(scenario)
+    assert (cut.hung, waited.hung) == (False, False)
+    assert "cut short" in cut.failure("x").detail
+    assert "never started, since a probe of test had its turn first" in waited.failure("x").detail
+
+
+def test_a_child_that_was_stopped_early_is_not_stuck_before_its_own_deadline(tmp_path):
+    leases = Leases(str(tmp_path))
+    lease = leases.try_take("thing", Note("earlier"), time.monotonic() + 60)
+    with subprocess.Popen(["sleep", "600"], pass_fds=[lease.descriptor]) as slow:
+        lease.note(slow.pid, "statvfs")
+        lease.abandon(overdue=False)
+        holder = leases.holder("thing")
+        slow.kill()
+    assert not holder.stuck
+
+
+@pytest.mark.parametrize("then", ["exit 0", "sleep 600"])
+@pytest.mark.parametrize("as_load", [False, True])
+def test_a_daemon_that_a_program_leaves_behind_keeps_no_lease(run, tmp_path, then, as_load):
+    script = ["sh", "-c", f"setsid sh -c 'echo $$; exec sleep 600' & sleep 0.3; {then}"]
+
+    async def scenario(children):
+        group = children()
+        async with group.lease("thing" if as_load else "other"):
+            return await group.execute(script, lease="thing", timeout=1)
+
+    daemon = psutil.Process(int(run(scenario).stdout))
+    try:
+        eventually(lambda: Leases(str(tmp_path)).holder("thing") is None, 5)
+        assert daemon.status() != "zombie"
+    finally:
+        daemon.kill()
+
+
+def test_a_stopped_program_takes_along_what_it_runs_under_timeout(run):
+    script = ["sh", "-c", "timeout 600 sh -c 'echo $$; exec sleep 600'; true"]
+    pid = int(run(lambda children: children().execute(script, timeout=0.7)).stdout)
+    eventually(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie", 5)
+
+
+def test_children_do_not_inherit_protection_from_the_oom_killer(run):
+    score = Path("/proc/self/oom_score_adj")
+    before = score.read_text()
+    try:
+        score.write_text("-900")
+    except PermissionError:
+        pytest.skip("lowering the score needs CAP_SYS_RESOURCE")
+    try:
+        assert run(lambda children: children().execute(["cat", str(score)])).stdout == "0\n"
+    finally:
+        score.write_text(before)
 
 
 def test_a_probe_that_was_just_killed_is_not_taken_for_a_stuck_one(run):
