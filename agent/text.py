@@ -1,5 +1,7 @@
 """Text from the node stays text, wherever it goes."""
 
+import re
+
 DRAIN_PREFIX = "hc: "
 _DRAIN_BYTES = 200  # Slurm's accounting column holds 255, and Slurm appends to a reason
 EXIT_CODES = {"pass": 0, "skip": 0, "warn": 1, "fail": 2, "error": 3}
@@ -16,6 +18,12 @@ def drain_reason(finding: str) -> str:
     """One line of printable ASCII, without the quotes that scontrol strips or the `|` that sinfo splits on."""
     safe = "".join(c if " " <= c <= "~" and c not in '"|' else "?" for c in finding)
     return (DRAIN_PREFIX + safe)[:_DRAIN_BYTES].rstrip()
+
+
+def serial_in(detail: str) -> str:
+    """The part's serial, which a finding gives in its detail even when the part no longer answers."""
+    found = re.search(r"[( ]serial ([^(),]{1,40})\)", detail)
+    return found[1] if found and found[1] != "unknown" else ""
 
 
 def span(seconds: float) -> str:

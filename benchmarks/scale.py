@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import time
 
-from agent.state import database
+from agent.state import database, entries
 from benchmarks.figures import Figure, cpu_milliseconds, milliseconds, pss_mib, rounded
 from benchmarks.full_node import full_node, mount, unmount
 
@@ -33,7 +33,7 @@ def measure(size):
         crowd.callback(unmount, node.root / "mounts")
         for number in range(500 * size):
             mount(node.root / f"mounts/{number}")
-        _add_history(node, database.HISTORY_ROWS // 10 * size, days=36.5 * size)
+        _add_history(node, entries.ROWS // 10 * size, days=36.5 * size)
         pid = node.serve().agent.pid
         before = cpu_milliseconds(pid)
         for _ in range(RUNS):
@@ -69,7 +69,7 @@ def _add_sockets(crowd, count):
 def _add_history(node, rows, days):
     start = time.time() - days * 86400
     events = [
-        database.HistoryEntry(start + n * days * 86400 / rows, "status", "vast", "pass", "x" * 120)
+        entries.HistoryEntry(start + n * days * 86400 / rows, "status", "vast", "pass", "x" * 120)
         for n in range(rows)
     ]
     with contextlib.closing(database.connect(str(node.state_dir), create=True)) as connection:

@@ -77,6 +77,7 @@ class Daemon:
             self._tasks.start(self._serve_tcp(port))
         self._adopt(config, rejection)
         self._tasks.start(self._slurm.follow())
+        self._tasks.start(self._parts.running_jobs.watch())
         for finding in store.findings():
             log.warning("%s", finding)
         if self._systemd.watchdog_seconds:

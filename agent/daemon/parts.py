@@ -1,5 +1,7 @@
 """The parts of the agent, put together in the same way for the daemon and for a command on its own."""
 
+import functools
+
 from msgspec import Struct
 
 from agent.drain import slurm
@@ -14,6 +16,8 @@ from agent.gates.holds import Holds
 from agent.gates.notices import Notices
 from agent.gates.operators import Operators
 from agent.gates.reports import Reports
+from agent.record.findings import Findings, blames_hardware
+from agent.record.jobs import RunningJobs
 from agent.state.history import History
 from agent.state.overrides import Overrides
 
@@ -29,13 +33,15 @@ class Parts(Struct, frozen=True):
     reports: Reports
     operators: Operators
     link: Link
+    running_jobs: RunningJobs
+    findings: Findings
 
 
 def assemble(node: Node, *, saves_grace: bool) -> Parts:
     """A subscriber hears of an event before those that are made after it, so the order here matters."""
     paths, events = node.config.paths, node.events
     events.subscribe(kinds.Event, log.write)
-    events.subscribe(kinds.Event, History(node.store).write)
+    events.subscribe(kinds.Event, History(node.store, functools.partial(blames_hardware, node)).write)
     socket_name = paths.socket.rpartition("/")[2]
     grace = GraceFiles(f"{paths.runtime}/{socket_name}.grace", node.clock.boot_id, writable=saves_grace)
     events.subscribe(kinds.ResultStored, grace.on_result)
@@ -46,5 +52,20 @@ def assemble(node: Node, *, saves_grace: bool) -> Parts:
     gates = Gates(node, monitor, holds, overrides, grace)
     reports = Reports(node, monitor, holds, overrides, notices)
     operators = Operators(node, monitor, gates, holds, overrides, grace)
+    running_jobs = RunningJobs(node, lambda children: slurm.jobs_here(children, node.config.slurm))
+    findings = Findings(node, monitor, gates, running_jobs)
     link = Link(node, gates, overrides)
-    return Parts(node, overrides, holds, notices, jobs, monitor, gates, reports, operators, link)
+    return Parts(
+        node,
+        overrides,
+        holds,
+        notices,
+        jobs,
+        monitor,
+        gates,
+        reports,
+        operators,
+        link,
+        running_jobs,
+        findings,
+    )

@@ -17,7 +17,7 @@ from agent.gates.gates import Gates
 from agent.gates.policy import Decision, Objection
 from agent.reasons import PAUSED
 from agent.state import keys
-from agent.state.database import Query
+from agent.state.entries import Query
 from agent.state.overrides import Overrides
 from agent.text import drain_reason, span
 

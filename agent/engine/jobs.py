@@ -36,7 +36,7 @@ class Jobs:
     async def why_not_idle(self, children: ChildGroup, run: Run) -> str:
         """Empty if no job is here but the one that asked for the run."""
         procfs = self._node.services.paths.procfs
-        has_slurmd, running = (await children.call(_scan, procfs, lease="jobs")).result("/proc")
+        has_slurmd, running = (await children.call(scan, procfs, lease="jobs")).result("/proc")
         recent = {job for job, at in self._announced.items() if time.monotonic() - at < _ANNOUNCED_SECONDS}
         # At a prolog Slurm is not asked: any job that it could name must pass its own prolog first.
         if has_slurmd and not run.at_prolog:
@@ -74,7 +74,7 @@ def _remember(jobs: dict[str, float], job: str) -> None:
         del jobs[next(iter(jobs))]
 
 
-def _scan(step: Step, procfs: str) -> tuple[bool, list[str]]:
+def scan(step: Step, procfs: str) -> tuple[bool, list[str]]:
     """Whether slurmd runs, and the jobs that have a step daemon."""
     step("process list")
     has_slurmd, jobs = False, []

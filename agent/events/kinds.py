@@ -66,6 +66,50 @@ class JobEnded(Event, frozen=True):
     job: str | None  # None if the epilog did not name it
 
 
+class JobStarted(Event, frozen=True):
+    """Its prolog admitted it."""
+
+    job: str
+
+
+class JobFound(Event, frozen=True):
+    """It is running, though we did not see its prolog."""
+
+    job: str
+
+
+class JobLeft(Event, frozen=True):
+    job: str
+    how: str  # we know by its `epilog` or a `reboot`, or it left `unseen`
+
+
+class FindingEvent(Event, frozen=True, kw_only=True):
+    check: str
+    finding: Finding
+    hardware: bool  # it blames a part of this node
+
+
+class FindingRaised(FindingEvent, frozen=True, kw_only=True):
+    waived: str = ""  # why it does not close the prolog gate
+    jobs: list[str] = []  # running now
+    ended_jobs: list[str] = []  # since the check last looked
+    run_id: str = ""
+    in_headline: bool = False  # of its result
+
+
+class FindingGone(FindingEvent, frozen=True, kw_only=True):
+    jobs: list[str] = []
+    since: float
+    run_id: str = ""
+
+
+class JobHit(FindingEvent, frozen=True, kw_only=True):
+    """A failure was open when this job was found."""
+
+    waived: str = ""
+    job: str
+
+
 class GateAnswered(Event, frozen=True, kw_only=True):
     gate: str
     admits: bool

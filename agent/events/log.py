@@ -14,6 +14,9 @@ def write(event: kinds.Event) -> None:
         case kinds.ResultStored(differs=True):
             level = _LEVELS.get(event.status, logging.INFO)
             log.log(level, "%s %s: %s %s", event.check, event.status, event.headline, _ids(event))
+        case kinds.FindingRaised(in_headline=False, finding=finding):
+            level = _LEVELS[finding.status]
+            log.log(level, "%s also %s: %s run=%s", event.check, finding.status, finding, event.run_id)
         case kinds.GateAnswered(repeated=False) if event.finding:
             log.warning("gate %s: %s: %s %s", event.gate, event.status, event.finding, _ids(event))
         case kinds.OperatorActed():

@@ -8,11 +8,10 @@ import zlib
 from collections.abc import Iterable, Mapping
 from urllib.parse import quote
 
-from msgspec import Struct, structs
+from agent.state import entries
+from agent.state.entries import HistoryEntry
 
 FILE = "state.sqlite"
-HISTORY_DAYS = 400
-HISTORY_ROWS = 50_000
 _LOCK_SECONDS = 2.0
 
 # Each makes the next format of the one before.
@@ -32,7 +31,6 @@ _MIGRATIONS = (
 )
 VERSION = len(_MIGRATIONS)
 _BOOTED_AT = time.time() - time.monotonic()  # by the wall clock as we found it
-_COLUMNS = 'at, kind, name, status, text, run_id, job, who, "check"'
 # Damage can also give a complaint that is not UTF-8, or a record too long to allocate.
 ERRORS = (sqlite3.Error, OSError, UnicodeDecodeError, MemoryError)
 _DAMAGE = ("no such", "table ", "duplicate column", "unsupported file format", "Could not decode")
@@ -40,30 +38,6 @@ _DAMAGE = ("no such", "table ", "duplicate column", "unsupported file format", "
 
 class NewerFormatError(sqlite3.OperationalError):
     pass
-
-
-class HistoryEntry(Struct, frozen=True):
-    """A line of history. `name` is the check, the gate or the action, by `kind`."""
-
-    at: float
-    kind: str  # status, gate, operator, slurm or agent
-    name: str
-    status: str = ""
-    text: str = ""
-    run_id: str = ""
-    job: str | None = None
-    who: str = ""
-    check: str = ""
-
-
-class Query(Struct, frozen=True):
-    check: str | None = None
-    since: float = 0.0
-    job: str | None = None
-    limit: int = 200
-
-    def matches(self, event: HistoryEntry) -> bool:
-        return event.at >= self.since and self.check in (None, event.check) and self.job in (None, event.job)
 
 
 def is_damage(error: Exception) -> bool:
@@ -134,28 +108,7 @@ def write(
             else:
                 row = (key, value, _checksum(key.encode(), value))
                 connection.execute("REPLACE INTO facts VALUES (?, ?, ?)", row)
-        connection.executemany(
-            f"INSERT INTO history ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            map(structs.astuple, events),
-        )
-        connection.execute(
-            "DELETE FROM history WHERE id <= (SELECT max(id) FROM history) - ?", (HISTORY_ROWS,)
-        )
-        # Only the oldest few rows are tried for age: that is cheap, and a clock that is wrong takes little.
-        now = min(time.time(), _BOOTED_AT + time.monotonic())
-        connection.execute(
-            "DELETE FROM history WHERE id < (SELECT min(id) FROM history) + 10 AND at < ?",
-            (now - HISTORY_DAYS * 86400,),
-        )
-
-
-def read_history(connection: sqlite3.Connection, query: Query) -> list[HistoryEntry]:
-    rows = connection.execute(
-        f'SELECT {_COLUMNS} FROM history WHERE at >= :since AND (:check IS NULL OR "check" = :check) '
-        "AND (:job IS NULL OR job = :job) ORDER BY id DESC LIMIT :limit",
-        structs.asdict(query),
-    )
-    return [HistoryEntry(*row) for row in reversed(rows.fetchall())]
+        entries.write(connection, events, min(time.time(), _BOOTED_AT + time.monotonic()))
 
 
 def set_aside(folder: str) -> None:

@@ -8,6 +8,8 @@ OVERRIDES = "overrides"  # Overrides
 EPISODE = "slurm/episode"  # Episode
 DRAIN_HISTORY = "slurm/record"  # DrainHistory
 FINISHED_JOBS = "jobs"  # the boot id, and the uptime at which each job ended
+RUNNING_JOBS = "jobs/running"  # the boot id, and the uptime at which each job started
+OPEN_FINDINGS = "findings"  # list[Open] by `Spec.key`
 LAST_GOOD_CONFIG = "config"  # list[Document]
 
 # These are followed by a check's `Spec.key`.

@@ -9,10 +9,13 @@ import sqlite3
 import time
 from typing import Any, TypeVar, overload
 
+from msgspec import structs
+
 from agent.errors import UsageError
 from agent.reasons import STATE_DAMAGED, STATE_UNSAVED
 from agent.state import backup, database, keys
-from agent.state.database import HistoryEntry, Query
+from agent.state.entries import HistoryEntry, Place, Query
+from agent.state.entries import read as read_entries
 from agent.tasks import in_thread
 from checks import Finding
 from checks.contract.judging import encode
@@ -24,6 +27,7 @@ _RETRY_SECONDS = 5.0
 _PATIENCE_SECONDS = 5.0
 _SETTLE_SECONDS = 0.05
 _UNSAVED_ENTRIES = 2000
+_ROUTINE_SECONDS = 5.0  # what is not urgent waits this long for another write to take it along
 
 
 class Store:
@@ -40,6 +44,7 @@ class Store:
         self._unsaved = ""
         self._aside: list[str] = []
         self._writer: asyncio.Task[None] | None = None
+        self._later: asyncio.TimerHandle | None = None
         self._turn = asyncio.Lock()
         if folder and writable:
             self._lock(folder)
@@ -88,7 +93,7 @@ class Store:
             self._facts[keys.UNDECODABLE + key] = stored
             self._dirty.add(keys.UNDECODABLE + key)
 
-    def put(self, key: str, value: object) -> None:
+    def put(self, key: str, value: object, *, urgent: bool = True) -> None:
         """None removes the key."""
         encoded = None if value is None else encode(value)
         if encoded == self._facts.get(key):
@@ -98,11 +103,12 @@ class Store:
         else:
             self._facts[key] = encoded
         self._dirty.add(key)
-        self._write_soon()
+        self._write_soon(urgent)
 
     def append(self, entry: HistoryEntry) -> None:
-        self._entries.append(entry)
-        self._write_soon()
+        if not entry.routine or len(self._entries) < _UNSAVED_ENTRIES // 2:
+            self._entries.append(entry)
+        self._write_soon(not entry.routine)
 
     async def flush(self, patience: float = _PATIENCE_SECONDS) -> bool:
         """Whether all changes so far are on disk."""
@@ -119,9 +125,16 @@ class Store:
             await self.flush(_SETTLE_SECONDS)
 
     async def history(self, query: Query) -> list[HistoryEntry]:
+        return (await self.history_page(query))[0]
+
+    async def history_page(self, query: Query) -> tuple[list[HistoryEntry], Place | None]:
+        """The newest entries that match, and the `before` that gives older ones, if there are any."""
         async with self._turn:
-            stored = await in_thread(self._read_history, query)
-            return [*stored, *filter(query.matches, self._entries)][-query.limit :]
+            stored = await in_thread(self._read_history, structs.replace(query, limit=query.limit + 1))
+            unsaved = [] if query.before else [entry for entry in self._entries if query.matches(entry)]
+        left_out = stored[: max(0, len(stored) + len(unsaved) - query.limit)]
+        older = (left_out[-1][0][0], left_out[-1][0][1] + 1) if left_out else None
+        return [*(entry for _, entry in stored), *unsaved][-query.limit :], older
 
     def findings(self) -> list[Finding]:
         found = [STATE_DAMAGED(path, f"a damaged state file is kept as {path}") for path in self._aside[-1:]]
@@ -195,7 +208,14 @@ class Store:
             self._connection.close()
         self._connection = None
 
-    def _write_soon(self) -> None:
+    def _write_soon(self, urgent: bool = True) -> None:
+        if not urgent:
+            if self.writable and not self._later:
+                self._later = asyncio.get_running_loop().call_later(_ROUTINE_SECONDS, self._write_soon)
+            return
+        if self._later:
+            self._later.cancel()
+            self._later = None
         if self.writable and (self._writer is None or self._writer.done()):
             self._writer = asyncio.create_task(self._write_until_saved())
 
@@ -240,11 +260,11 @@ class Store:
             if database.is_damage(error) and not damaged:
                 self._save(facts, entries, damaged=True)
 
-    def _read_history(self, query: Query) -> list[HistoryEntry]:
+    def _read_history(self, query: Query) -> list[tuple[Place, HistoryEntry]]:
         if not self.folder:
             return []
         try:
             with contextlib.closing(database.connect(self.folder, create=False)) as connection:
-                return database.read_history(connection, query)
+                return read_entries(connection, query)
         except database.ERRORS:
             return []  # `findings` says what is wrong with the file

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.state import database
+from agent.state import database, entries
 from agent.state.store import Store
 from tests.fuzz.targets import TARGETS
 
@@ -50,7 +50,7 @@ def test_a_damaged_state_file_stops_neither_a_local_gate_nor_the_agent(tmp_path,
     file.write_bytes(file.read_bytes().replace(sound, damaged))
 
     reader = Store(str(tmp_path))
-    assert (bool(reader.unreadable), asyncio.run(reader.history(database.Query()))) == (True, [])
+    assert (bool(reader.unreadable), asyncio.run(reader.history(entries.Query()))) == (True, [])
     assert [finding.reason for finding in Store(str(tmp_path), writable=True).findings()] == ["STATE_DAMAGED"]
 
 

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from agent.state import database
+from agent.state import database, entries
 from tests.lab.faults import RUNS, act, ask_database, footprint, launcher, reload, warnings
 from tests.standins.tray import install_tray
 
@@ -64,9 +64,9 @@ def asking(node):
 
 def fill_history(node):
     """History grows until its bound, so start there."""
-    event = database.HistoryEntry(time.time(), "status", "vast", text="x" * 300)
+    event = entries.HistoryEntry(time.time(), "status", "vast", text="x" * 300)
     with contextlib.closing(database.connect(str(node.state_dir), create=True)) as connection:
-        database.write(connection, {}, [event] * database.HISTORY_ROWS)
+        database.write(connection, {}, [event] * entries.ROWS)
 
 
 @pytest.mark.timeout(400 + RUNS // 10)
@@ -111,7 +111,7 @@ def test_nothing_grows_while_faults_come_and_go(node):
     assert last.memory_kib <= first.memory_kib + MEMORY_SLACK_KIB
     assert last.disk_kib <= first.disk_kib + DISK_SLACK_KIB
     assert (last.descriptors, last.series, last.files) == (first.descriptors, first.series, first.files)
-    assert ask_database(node, "SELECT count(*) FROM history") == [database.HISTORY_ROWS]
+    assert ask_database(node, "SELECT count(*) FROM history") == [entries.ROWS]
     assert (warnings(node), "Traceback" in node.log()) == ([], False)
 
 

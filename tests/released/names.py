@@ -26,13 +26,12 @@ from tests.standins.tray import install_tray
 _KEYED_BY_DATA = (".labels", ".grid[].checks", ".nodes[].stages", ".figures")
 _OPAQUE = (".case.settings", ".case.observation", ".case.memory", ".case.severity", ".config")
 _NEEDS = " needs no more than "
-_GET = ("/", "/healthz", "/metrics", "/v1/report", "/gate/prolog", "/gate/validate")
+_GET = ("/", "/healthz", "/metrics", "/v1/report", "/v1/history", "/gate/prolog", "/gate/validate")
 _POST = (
     "burnin",
     "check",
     "clear",
     "drill",
-    "history",
     "pause",
     "resume",
     "silence",
@@ -112,6 +111,8 @@ def _from_use(node, loaded, healthctl):
         found.add(f"route POST {path}: {node.request(path, 'POST')[0]}")
     for path in (f"/v1/{name}" for name in _POST):  # a GET does nothing, and is told what the route takes
         found.add(f"route POST {path}: a GET gives {node.request(path)[0]}")
+    if node.request("/v1/history", "POST")[0] == 200:  # this one has gained a GET, so it is asked directly
+        found.add("route POST /v1/history: a GET gives 405")
 
     loaded.tray.drives[1].set(percentage_used=104)
     results = node.root / "results"

@@ -18,7 +18,7 @@ from agent.events.kinds import Change
 from agent.gates.gates import Gates
 from agent.gates.policy import Decision
 from agent.gates.reports import Reports
-from agent.state.database import HistoryEntry, Query
+from agent.state.entries import HistoryEntry, Query
 from agent.state.overrides import Overrides
 from agent.tasks import Tasks
 from agent.text import printable, span

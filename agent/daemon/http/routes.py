@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from agent.daemon import metrics
 from agent.daemon.http import page
+from agent.daemon.http.history import HistoryPages
 from agent.daemon.parts import Parts
 from agent.engine import on_demand
 from agent.engine.context import Run
@@ -21,7 +22,7 @@ from agent.engine.results import Record, Report
 from agent.errors import UsageError
 from agent.events.kinds import HoldsChanged, JobEnded, Progress
 from agent.gates.operators import Action
-from agent.state.database import Query
+from agent.state.entries import Query
 from agent.tasks import Tasks
 from agent.text import printable
 from checks.contract.judging import encode
@@ -65,11 +66,13 @@ class Routes:
             for kind in (metrics.TEXT, metrics.OPENMETRICS)
         }
         self._page = page.Page(parts.node, parts.gates, parts.reports, parts.overrides, tasks)
+        self._history_pages, self._findings = HistoryPages(parts.node.store), parts.findings
         self.reading: dict[str, Handler] = {
             "/": self._status_page,
             "/gate/": self._gate,
             "/metrics": self._scrape,
             "/v1/report": self._report,
+            "/v1/history": self._history_page,
             "/healthz": self._healthz,
         }
         self.acting: dict[str, Handler] = {
@@ -168,7 +171,12 @@ class Routes:
             "gates": {name: "admit" if decision.admits else "deny" for name, decision in decisions.items()},
             "objections": {name: decision.objections for name, decision in decisions.items()},
         }
-        return json(msgspec.structs.asdict(self._reports.latest()) | gates)
+        return json(
+            msgspec.structs.asdict(self._reports.latest()) | gates | {"raised": self._findings.raised()}
+        )
+
+    async def _history_page(self, request: BaseRequest) -> Response:
+        return json(await self._history_pages.page(request.query))
 
     async def _status_page(self, request: BaseRequest) -> Response:
         return Response(body=await self._page.body(), headers=page.HEADERS)

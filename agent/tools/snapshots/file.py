@@ -13,7 +13,7 @@ from agent import __version__
 from agent.engine.results import Result
 from agent.errors import UsageError
 from agent.gates.policy import Objection
-from agent.state.database import HistoryEntry
+from agent.state.entries import HistoryEntry
 from checks import Case, Finding, Status
 from decoding import decode
 

@@ -15,7 +15,7 @@ from agent.engine.node import Node
 from agent.engine.results import Latest
 from agent.gates.gates import Gates
 from agent.gates.reports import Reports
-from agent.state.database import Query
+from agent.state.entries import Query
 from agent.tasks import in_thread
 from agent.tools.snapshots import secrets
 from agent.tools.snapshots.file import Evidence, GateState, Snapshot

@@ -89,4 +89,4 @@ def test_bytes_that_are_not_utf_8_are_spelt_out_with_no_agent(node):
     assert node.healthctl("drill", "--for", "1h", "--why", "caf\udce9").returncode == 0
     assert actions(node)[0][2].count("caf\\udce9") == 1
     done = node.healthctl("history", "--check", "\udcff", "--job", "\udcff")
-    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    assert (done.returncode, done.stdout.partition(":")[0], done.stderr) == (0, "job \\udcff", "")

@@ -7,8 +7,8 @@ import time
 import pytest
 
 from agent.clock import Moment
-from agent.state import backup, database, evidence
-from agent.state.database import HistoryEntry, Query
+from agent.state import backup, database, entries, evidence
+from agent.state.entries import HistoryEntry, Query
 from agent.state.overrides import Overrides, Term
 from agent.state.store import Store
 
@@ -186,14 +186,14 @@ def test_what_cannot_be_written_is_served_from_memory_and_saved_later(tmp_path):
 
 
 def test_history_is_bounded_in_size_and_age(tmp_path, monkeypatch):
-    monkeypatch.setattr(database, "HISTORY_ROWS", 5)
+    monkeypatch.setattr(entries, "ROWS", 5)
     with contextlib.closing(database.connect(str(tmp_path), create=True)) as connection:
         database.write(
             connection, {}, [HistoryEntry(1, "status", "ancient"), HistoryEntry(time.time(), "status", "new")]
         )
-        assert [event.name for event in database.read_history(connection, Query())] == ["new"]
+        assert [event.name for _, event in entries.read(connection, Query())] == ["new"]
         database.write(connection, {}, [HistoryEntry(time.time(), "status", str(n)) for n in range(9)])
-        assert [event.name for event in database.read_history(connection, Query())] == list("45678")
+        assert [event.name for _, event in entries.read(connection, Query())] == list("45678")
 
 
 def test_evidence_keeps_the_newest_runs(tmp_path):

@@ -127,7 +127,7 @@ def process_names(data):
 def process_files(data):
     files = dict.fromkeys(["7/cgroup", "7/cmdline", "meminfo"], data)
     with as_tree(files | {"7/comm": b"slurmstepd\n"}) as procfs:
-        job, (_, steps) = job_of(7, procfs), jobs._scan(_no_step, procfs)
+        job, (_, steps) = job_of(7, procfs), jobs.scan(_no_step, procfs)
         assert host.memory_bytes(procfs) is None or b"MemTotal:" in data
     assert job is None or f"/job_{job}".encode() in data
     assert all(f"[{step}.".encode() in data for step in steps)

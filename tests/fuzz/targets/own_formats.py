@@ -19,7 +19,7 @@ from agent.engine import configuration
 from agent.errors import UsageError
 from agent.gates.grace import GraceFiles
 from agent.gates.operators import Action
-from agent.state import database
+from agent.state import database, entries
 from agent.state.overrides import Overrides
 from agent.state.store import Store
 from agent.tools import client
@@ -71,7 +71,7 @@ def _state_file():
         with contextlib.closing(sqlite3.connect(f"{folder}/{database.FILE}")) as small:
             small.executescript("PRAGMA page_size = 512; VACUUM")
         with contextlib.closing(database.connect(folder, create=True)) as connection:
-            database.write(connection, {"overrides": b"{}"}, [database.HistoryEntry(4e9, "status", "xid")])
+            database.write(connection, {"overrides": b"{}"}, [entries.HistoryEntry(4e9, "status", "xid")])
         return Path(folder, database.FILE).read_bytes()
 
 
@@ -80,7 +80,7 @@ def state_file(data):
     with as_file(data, database.FILE) as file:
         store = Store(str(file.parent))
         Overrides.read(store)
-        plain(asyncio.run(store.history(database.Query())))
+        plain(asyncio.run(store.history(entries.Query())))
 
 
 @target('["boot",{"verified":true,"troubled_since":1.5,"shared_failure":false}]', f"{'a' * 64}  /etc/a b\n")

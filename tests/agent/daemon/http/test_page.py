@@ -11,7 +11,7 @@ from agent.engine.configuration import build
 from agent.engine.node import Node
 from agent.engine.results import Report, Result
 from agent.gates.policy import Decision, Objection
-from agent.state.database import HistoryEntry
+from agent.state.entries import HistoryEntry
 from agent.state.store import Store
 from agent.tasks import Tasks
 from checks import Finding
