@@ -11,17 +11,19 @@ MAX_HOSTS = 100_000
 
 _IPV6 = re.compile(r"\[[0-9a-fA-F.]*:[0-9a-fA-F:.]*\](:\d{1,5})?", re.ASCII)
 _ITEM = re.compile(r"(?:[\w.:-]|\[[^\[\]]*\])+", re.ASCII)
+_PATTERN = re.compile(r"(?:[\w.:*?-]|\[[^\[\]]*\])+", re.ASCII)
 _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?", re.ASCII)
 _NUMBERED = re.compile(r"(.*?)(\d+)([^\d\]]*)", re.ASCII)
 
 
-def expand(text: str) -> list[str]:
-    """Each name once, in the order written."""
-    if stray := _ITEM.sub("", text).replace(",", "").strip():
+def expand(text: str, *, wildcards: bool = False) -> list[str]:
+    """Each name once, in the order written. With `wildcards`, a name may hold `*` and `?`."""
+    items = _PATTERN if wildcards else _ITEM
+    if stray := items.sub("", text).replace(",", "").strip():
         what = "an unmatched bracket" if stray[0] in "[]" else f"the character {stray[0]!r}"
         raise UsageError(f"the host list {text} has {what}; write it like gpu[001-072],login1")
     names: list[str] = []
-    for item in _ITEM.findall(text):
+    for item in items.findall(text):
         pieces = [item] if _IPV6.fullmatch(item) else re.split(r"\[(.*?)\]", item, flags=re.DOTALL)
         choices = [_numbers(piece, item) if at % 2 else [piece] for at, piece in enumerate(pieces)]
         _require_few(len(names) + math.prod(map(len, choices)), item)

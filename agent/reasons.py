@@ -11,6 +11,13 @@ CONFIG_REJECTED = AGENT.reason(
     status="warn",
     scope="agent",
 )
+WRONG_PRESET = AGENT.reason(
+    "WRONG_PRESET",
+    "The config names a preset for another model of GPU, so the checks expect the wrong counts.",
+    action='Set preset = "auto", or give these nodes their own preset in a file with only_on.',
+    status="warn",
+    scope="agent",
+)
 RESTART_NEEDED = AGENT.reason(
     "RESTART_NEEDED",
     "A reload changed [paths] or agent.listen, which take effect only at a start.",

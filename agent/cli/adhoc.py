@@ -14,11 +14,12 @@ from agent.config.schema import AgentTable, Config
 from agent.daemon import local
 from agent.daemon.parts import Parts
 from agent.engine import on_demand
-from agent.engine.configuration import build
+from agent.engine.configuration import build, preset_warning
 from agent.engine.context import Run
 from agent.engine.results import Report
 from agent.errors import UsageError
 from agent.events.kinds import Progress
+from agent.reasons import WRONG_PRESET
 from checks import KernelRecord
 from checks.catalog import ALIASES, built_in, built_in_types
 
@@ -38,7 +39,10 @@ def check(arguments: argparse.Namespace, watch: Callable[[dict[str, Any]], None]
         )
         run = Run(arguments.budget, own_job())
         report = await on_demand.check(parts.node, parts.monitor, specs, run, named=bool(names))
-        return report if names else parts.reports.with_warnings(report)
+        if names:
+            return report
+        parts.notices.set(WRONG_PRESET, preset_warning(config))
+        return parts.reports.with_warnings(report)
 
     return local.run(config, work, state="none" if records else "read", saved_log=records)
 

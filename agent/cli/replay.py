@@ -8,8 +8,9 @@ from typing import Any
 
 from agent import display
 from agent.cli import adhoc
-from agent.config import files
-from agent.config.build import Document, read_documents, resolve
+from agent.config import files, reading
+from agent.config.boards import Choice
+from agent.config.build import Document, resolve
 from agent.config.schema import PROLOG, Config
 from agent.config.specs import type_of
 from agent.display import lines
@@ -30,13 +31,15 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.log or arguments.budget:
         raise UsageError("--replay probes nothing, so it takes neither --log nor --budget")
     source = arguments.config or os.environ.get("HEALTHCTL_CONFIG")
-    given = _configure(read_documents(source), arguments) if source else None
+    given = _Given(source, arguments) if source else None
     replays, refused = [], []
     for path in arguments.replay:
         try:
             snapshot = file.read(path)
             own, absent = ({}, []) if given else _without_absent_plugins(snapshot.config)
-            config, only = given or _configure([("its config", own)], arguments, absent)
+            config, only = (
+                given.on(snapshot) if given else _configure([("its config", own)], arguments, absent)
+            )
             replays.append(replay(path, snapshot, config, only=only, as_recorded=absent))
         except UsageError as error:
             refused.append({"file": path, "why": str(error)})
@@ -51,6 +54,33 @@ def run(arguments: argparse.Namespace) -> int:
             _show(each, in_full=len(arguments.replay) == 1)
         lines.show(_summary(replays, len(refused), under))
     return EXIT_CODES[status]
+
+
+class _Given:
+    """The config that the command names, as each snapshot's node would read it."""
+
+    def __init__(self, source: str, arguments: argparse.Namespace) -> None:
+        self._written, self._arguments = reading.read_files(source), arguments
+        self._built: dict[str, tuple[Config, list[str]]] = {}
+        # Where no node could read it differently, a mistake is the command's and not each snapshot's.
+        documents, found = reading.settle(self._written, "", lambda _: Choice("", ""))
+        if not (found.choice or files.limits(self._written)):
+            self._build(documents)
+
+    def on(self, snapshot: file.Snapshot) -> tuple[Config, list[str]]:
+        def recorded(_: object) -> Choice:
+            if snapshot.auto_preset is None:
+                raise UsageError('it is too old to say what preset = "auto" picks on its node; name a preset')
+            return Choice(snapshot.auto_preset, "as recorded")
+
+        slurm = snapshot.config.get("slurm")
+        node = slurm.get("node") if isinstance(slurm, dict) else None
+        return self._build(reading.settle(self._written, snapshot.node, recorded, node).documents)
+
+    def _build(self, documents: list[Document]) -> tuple[Config, list[str]]:
+        if (key := repr(documents)) not in self._built:
+            self._built[key] = _configure(documents, self._arguments)
+        return self._built[key]
 
 
 def _configure(

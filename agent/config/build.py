@@ -5,14 +5,15 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from agent.config import files, presets
-from agent.config.files import ConfigError
+from msgspec import structs
+
+from agent.config import files, presets, reading
 from agent.config.schema import PROLOG, VALIDATE, AgentTable, Config, GateTable, PathsTable, SlurmTable, Spec
 from agent.config.specs import NAME, Plugins, build_spec, type_of
 from agent.config.tables import Tables, suggestion
+from checks import BaseSettings
 from checks.catalog import ALIASES, built_in, built_in_types
 from checks.contract.findings import CHECK_ERROR
-from checks.readers.permissions import writable_by_others
 
 Document = tuple[str, dict[str, Any]]
 
@@ -29,25 +30,30 @@ _BUILT_IN_GATES: dict[str, dict[str, Any]] = {
 
 
 def read_documents(named: str | None) -> list[Document]:
-    documents = []
-    for path in files.config_files(named):
-        documents.append(files.read_document(path))
-        if how := writable_by_others(path):
-            raise ConfigError(f"{path}: root will not use a config that others can write ({how}); fix that")
-    return documents
+    return reading.read(named).documents
 
 
-def build_config(documents: list[Document], plugins: Plugins, only: Sequence[str] = ()) -> Config:
-    """With `only`, the config of a command that names those checks: they run, and no others."""
-    merged, origins = files.merge(presets.laid_beneath(documents))
-    tables = Tables(origins)
+def plain_tables() -> dict[str, type[BaseSettings]]:
+    """The tables that a config has one of."""
+    kinds = {field.name: field.type for field in structs.fields(Config)}
+    return {name: kind for name, kind in kinds.items() if BaseSettings in getattr(kind, "__mro__", ())}
+
+
+def check_top_level(tables: Tables, merged: dict[str, Any]) -> None:
     for key in merged:
         if key in AgentTable.__struct_fields__:
             tables.refuse(key, "belongs in the [agent] table; write [agent] above it")
         if key in built_in_types():
             tables.refuse(key, f"unknown table; did you mean [checks.{key}]?")
         if key not in _TABLES:
-            tables.refuse(key, f"unknown table; {suggestion(key, _TABLES)}")
+            tables.refuse(key, f"unknown table; {suggestion(key, [*_TABLES, 'only_on'])}")
+
+
+def build_config(documents: list[Document], plugins: Plugins, only: Sequence[str] = ()) -> Config:
+    """With `only`, the config of a command that names those checks: they run, and no others."""
+    merged, origins = files.merge(presets.laid_beneath(documents))
+    tables = Tables(origins)
+    check_top_level(tables, merged)
     agent = tables.convert("agent", merged.get("agent", {}), AgentTable)
     if (
         tables.written("agent.per_check_timeout_seconds")

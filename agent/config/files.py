@@ -10,6 +10,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from agent.config.only_on import OnlyOn
+
     Table = dict[str, Any]
     Document = tuple[str, Table]  # a file's name and its contents
 
@@ -27,10 +29,13 @@ class ConfigError(UsageError):
     pass
 
 
+def main_file(named: str | None) -> str:
+    return os.path.abspath(named or os.environ.get("HEALTHCTL_CONFIG") or DEFAULT_CONFIG)
+
+
 def config_files(named: str | None) -> list[str]:
     """The main file, which must exist only if it was named, then `conf.d/*.toml` beside it."""
-    named = named or os.environ.get("HEALTHCTL_CONFIG")
-    main = os.path.abspath(named or DEFAULT_CONFIG)
+    main = main_file(named)
     folder = os.path.join(os.path.dirname(main), "conf.d")
     try:
         extra = sorted(name for name in os.listdir(folder) if name.endswith(".toml") and name[0] != ".")
@@ -92,37 +97,79 @@ def merge(documents: "list[Document]") -> "tuple[Table, dict[str, str]]":
     return merged, origins
 
 
+def limits(documents: "list[Document]") -> "dict[str, OnlyOn]":
+    """The `only_on` of each file that has one."""
+    found = {}
+    for file, table in documents:
+        if "only_on" in table:
+            from agent.config.only_on import OnlyOn
+
+            try:
+                found[file] = OnlyOn(table["only_on"])
+            except UsageError as error:
+                raise ConfigError(f"{file}: only_on: {error}") from None
+    return found
+
+
+def applying(documents: "list[Document]", host_name: str, slurm_node: object = None) -> "list[Document]":
+    """Those for this host, without their `only_on`. It is also known by the `slurm.node` that they give it.
+
+    SLURMD_NODENAME does not count: a hook has it and the agent does not, and both must read one config.
+    """
+    if not (only_on := limits(documents)):
+        return documents
+
+    def chosen(*names: object) -> "list[Document]":
+        return [
+            (file, {key: value for key, value in table.items() if key != "only_on"})
+            for file, table in documents
+            if file not in only_on or any(isinstance(n, str) and only_on[file].covers(n) for n in names)
+        ]
+
+    slurm = merge(chosen(host_name))[0].get("slurm")
+    return chosen(host_name, slurm_node or (slurm.get("node") if isinstance(slurm, dict) else None))
+
+
 def locate(named: str | None) -> dict[str, str]:
     """The agent's `socket`, `state_dir` and `listen`, even from a config that is broken elsewhere."""
-    found = default_places()
+    texts = {}
     for path in config_files(named):
         try:
-            text = read_text(path)
+            texts[path] = read_text(path)
         except ConfigError:
             continue
-        for table, keys in (("paths", ("socket", "state_dir")), ("agent", ("listen",))):
-            if any(key in text for key in keys):
-                values = _salvage(text, table)
+    places = {"paths": ("socket", "state_dir"), "agent": ("listen",)}
+    wanted = [*(key for keys in places.values() for key in keys), "node"]
+    documents = [(path, _salvage(text)) for path, text in texts.items() if any(key in text for key in wanted)]
+    try:
+        documents = applying(documents, os.uname().nodename)
+    except ConfigError:
+        documents = [(path, table) for path, table in documents if "only_on" not in table]
+    found = default_places()
+    for _, tables in documents:
+        for name, keys in places.items():
+            if isinstance(values := tables.get(name), dict):
                 found.update({key: values[key] for key in keys if isinstance(values.get(key), str)})
     return found
 
 
-def _salvage(text: str, name: str) -> "Table":
+def _salvage(text: str) -> "Table":
+    """The file's tables, or else what its lines give one by one."""
     try:
-        table = parse(text).get(name)
-        return table if isinstance(table, dict) else {}
+        return parse(text)
     except ValueError:
-        values: Table = {}
-        inside = False
+        tables: Table = {}
+        values = tables
         for line in map(str.strip, text.splitlines()):
             if line.startswith("["):
-                inside = line.partition("]")[0][1:].strip() == name
-            elif inside:
+                name = line.partition("]")[0][1:].strip()
+                values = tables[name] = tables[name] if isinstance(tables.get(name), dict) else {}
+            else:
                 try:
                     values.update(parse(line))
                 except ValueError:
                     continue
-        return values
+        return tables
 
 
 def default_places() -> dict[str, str]:

@@ -11,6 +11,7 @@ from checks.catalog import built_in
 
 Document = tuple[str, dict[str, Any]]
 
+AUTO = "auto"  # reading.py replaces it with its pick; where no hardware was read, it stands for none
 _FOLDER = "config/presets"
 
 
@@ -20,15 +21,15 @@ def names() -> list[str]:
 
 def laid_beneath(documents: list[Document]) -> list[Document]:
     """The chosen preset, if any, and then the site's documents, with `preset` moved into `[agent]`."""
-    site = [_with_key_moved(file, table) for file, table in documents]
+    site = [with_key_moved(file, table) for file, table in documents]
     merged, origins = files.merge(site)
     agent = merged.get("agent")
     written = agent.get("preset") if isinstance(agent, dict) else None
-    if written is None or written == "":
+    if written is None or str(written).lower() in ("", AUTO):
         return site
     if (name := str(written).lower()) not in names():
         raise ConfigError(
-            f"{origins['agent.preset']}: preset: no preset {written}; {suggestion(name, names())}"
+            f"{origins['agent.preset']}: preset: no preset {written}; {suggestion(name, [*names(), AUTO])}"
         )
     _, preset = files.read_document(shipped.path(f"{_FOLDER}/{name}.toml"))
     own = Tables(origins).table("checks", merged.get("checks", {}))
@@ -42,7 +43,7 @@ def laid_beneath(documents: list[Document]) -> list[Document]:
     return [(f"preset {name}", {"checks": checks}), *site]
 
 
-def _with_key_moved(file: str, table: dict[str, Any]) -> Document:
+def with_key_moved(file: str, table: dict[str, Any]) -> Document:
     agent = table.get("agent", {})
     rest = {key: value for key, value in table.items() if key != "preset"}
     if "preset" not in table or not isinstance(agent, dict):

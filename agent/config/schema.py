@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from agent.config.files import split_address, user_runtime_folder
 from checks import AbsolutePath, BaseSettings, Check, Paths, Seconds, Status
+from checks.contract.settings import PciAddress
 
 PROLOG, VALIDATE = "prolog", "validate"  # the gates that every config has
 
@@ -24,6 +25,7 @@ class AgentTable(BaseSettings, frozen=True):
     tls_cert_file: AbsolutePath | None = None
     tls_key_file: AbsolutePath | None = None
     token_file: AbsolutePath | None = None
+    ignore_gpus: tuple[PciAddress, ...] = ()
 
     def __post_init__(self) -> None:
         if self.listen:
@@ -115,10 +117,20 @@ class Spec(Struct, frozen=True):
         False  # a plugin that could not be imported, so that it is not even known if it is active
     )
 
+    ignored: tuple[str, ...] = ()  # subjects whose findings count for nothing
+
     @property
     def key(self) -> str:
         """Its name in stored state, which a check of another type must not inherit."""
         return f"{self.type}.{self.name}"
+
+
+class Source(Struct, frozen=True):
+    """What is known of a config's files beyond their meaning here. The last good config has none of it."""
+
+    digest: str = ""  # of all files, so that nodes can be compared
+    left_out: tuple[str, ...] = ()  # the files that are only for other nodes
+    choice: str = ""  # what `preset = "auto"` picked, and why
 
 
 class Config(Struct, frozen=True):
@@ -128,6 +140,7 @@ class Config(Struct, frozen=True):
     checks: dict[str, Spec]
     gates: dict[str, GateTable]
     documents: list[tuple[str, dict[str, Any]]]
+    source: Source = Source()
 
     def passive(self) -> list[Spec]:
         return [spec for spec in self.checks.values() if not spec.check.active]

@@ -6,6 +6,7 @@ from typing import Any
 
 from agent.config import files
 from agent.config.schema import Config, Spec
+from agent.config.specs import NODE_WIDE
 from checks.contract.judging import plain
 
 
@@ -24,6 +25,8 @@ def as_toml(config: Config) -> str:
     """A config that means the same. Autodetected checks are comments, since naming one demands its hardware."""
     shown = effective(config)
     blocks = [toml_table(name, shown[name]) for name in ("agent", "paths", "slurm")]
+    if config.source.choice:
+        blocks[0] = f"# preset: {config.source.choice}\n{blocks[0]}"
     for name, table in shown["checks"].items():
         block = toml_table(f"checks.{name}", table)
         if name in config.checks and not config.checks[name].named:
@@ -63,6 +66,7 @@ def _table(spec: Spec) -> dict[str, Any]:
         "severity": spec.severity,
     }
     settings: dict[str, Any] = plain(spec.settings)
+    settings.pop(NODE_WIDE, None)
     if (settings.get("probe_timeout_seconds") or 0) > spec.timeout_seconds:
         settings["probe_timeout_seconds"] = spec.timeout_seconds  # a default, cut to fit
     return shared | settings

@@ -1,7 +1,8 @@
 """From a check's table to a check that is ready to run."""
 
 import re
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from msgspec import structs
 
@@ -10,8 +11,10 @@ from agent.config.tables import Tables, suggestion
 from checks import Active, Check
 from checks.catalog import ALIASES, built_in, built_in_types
 from checks.contract.findings import CHECK_ERROR
+from checks.contract.subjects import pci_address
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+NODE_WIDE = "ignore_gpus"  # a check whose settings have this field gets the one in [agent]
 _SHARED_KEYS = CheckTable.__struct_fields__
 
 
@@ -46,16 +49,15 @@ def build_spec(
     others: dict[str, Any] | None = None,
 ) -> Spec:
     key = f"checks.{name}"
-    if not NAME.fullmatch(name) or name == "agent":
-        tables.refuse(key, "a check's name has letters, digits, - and _, and is not agent")
-    values = tables.table(key, table)
-    shared = tables.convert(key, {k: v for k, v in values.items() if k in _SHARED_KEYS}, CheckTable)
-    own = {k: v for k, v in values.items() if k not in _SHARED_KEYS}
-    check_type, plugin, unloadable = type_of(name, values), "", False
+    shared, own = split_keys(tables, name, table)
+    check_type, plugin, unloadable = type_of(name, table), "", False
+    ignored = tuple(dict.fromkeys(map(pci_address, agent.ignore_gpus)))
     settings: Any = own
     if check_type in built_in_types():
         check = built_in(check_type)
         settings = tables.convert(key, own, check.settings, also=_SHARED_KEYS)
+        if ignored and hasattr(settings, NODE_WIDE):
+            settings = structs.replace(settings, **{NODE_WIDE: ignored})
         if check.complete and others:
             settings = check.complete(settings, others)
         if check.active_for:
@@ -63,15 +65,14 @@ def build_spec(
     else:
         installed = plugins.installed()
         if check_type not in installed:
-            hint = suggestion(check_type, [*built_in_types(), *installed])
-            tables.refuse(f"{key}.type" if shared.type else key, f"no check of type {check_type}; {hint}")
+            unknown_type(tables, f"{key}.type" if shared.type else key, check_type, installed)
         plugin = installed[check_type]
         check, problem, unloadable = plugins.describe(plugin, own)
         if problem:
             tables.refuse(f"{key}.{problem[0]}".rstrip("."), problem[1])
         if unloadable and _reads_as_active(shared, agent):
             check = structs.replace(check, active=Active(agent.budget_seconds))
-    _check_severity(tables, key, shared, check)
+    check_severity(tables, key, shared, check)
     if shared.required and not check.active:
         tables.refuse(f"{key}.required", "applies to active checks alone; a passive one always counts")
     return Spec(
@@ -87,7 +88,26 @@ def build_spec(
         _timeout(tables, key, agent, shared, check, settings),
         plugin,
         unloadable,
+        # A load that broke on an ignored GPU has proved nothing of the others, so its findings stand.
+        ignored=() if check.active else ignored,
     )
+
+
+def split_keys(tables: Tables, name: str, table: object) -> tuple[CheckTable, dict[str, Any]]:
+    """A check's table, as the keys that every check takes and the rest."""
+    key = f"checks.{name}"
+    if not NAME.fullmatch(name) or name == "agent":
+        tables.refuse(key, "a check's name has letters, digits, - and _, and is not agent")
+    values = tables.table(key, table)
+    if NODE_WIDE in values:
+        tables.refuse(f"{key}.{NODE_WIDE}", "belongs in the [agent] table, where it serves every check")
+    shared = tables.convert(key, {k: v for k, v in values.items() if k in _SHARED_KEYS}, CheckTable)
+    return shared, {k: v for k, v in values.items() if k not in _SHARED_KEYS}
+
+
+def unknown_type(tables: Tables, key: str, check_type: str, installed: Iterable[str]) -> NoReturn:
+    hint = suggestion(check_type, [*built_in_types(), *installed])
+    tables.refuse(key, f"no check of type {check_type}; {hint}")
 
 
 def _reads_as_active(shared: CheckTable, agent: AgentTable) -> bool:
@@ -99,7 +119,7 @@ def _reads_as_active(shared: CheckTable, agent: AgentTable) -> bool:
     )
 
 
-def _check_severity(tables: Tables, key: str, shared: CheckTable, check: Check[Any, Any, Any]) -> None:
+def check_severity(tables: Tables, key: str, shared: CheckTable, check: Check[Any, Any, Any]) -> None:
     codes = [*check.codes, CHECK_ERROR]
     for written, status in shared.severity.items():
         code_name, _, reason = written.removesuffix("]").rpartition("[")

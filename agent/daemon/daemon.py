@@ -25,7 +25,7 @@ from agent.engine.configuration import read_config
 from agent.engine.node import Node
 from agent.engine.timers import CheckTimers
 from agent.events.kinds import Change
-from agent.reasons import CONFIG_REJECTED, NOT_LISTENING, RESTART_NEEDED
+from agent.reasons import CONFIG_REJECTED, NOT_LISTENING, RESTART_NEEDED, WRONG_PRESET
 from agent.state import keys
 from agent.state.store import Store
 from agent.tasks import Tasks, in_thread
@@ -103,6 +103,9 @@ class Daemon:
 
     def _adopt(self, config: Config, rejection: Finding | None) -> None:
         self._notices.set(CONFIG_REJECTED, rejection)
+        self._notices.set(WRONG_PRESET, configuration.preset_warning(config))
+        if config.source.choice:
+            log.info("preset: %s", config.source.choice)
         if not config.checks:
             log.warning("no check is enabled, so every gate admits")
         if not config.agent.enforce:

@@ -3,18 +3,20 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from agent.config import files
-from agent.config.build import Document, build_config, read_documents
+from msgspec import structs
+
+from agent.config import boards, files, reading
+from agent.config.build import Document, build_config
 from agent.config.files import ConfigError
 from agent.config.schema import Config
 from agent.config.specs import Described
-from agent.reasons import CONFIG_REJECTED
+from agent.reasons import CONFIG_REJECTED, WRONG_PRESET
 from agent.state import keys
 from agent.state.store import Store
 from checks import Finding
 
 
-class _Plugins:
+class InstalledPlugins:
     """Imports the code for plugins only on a node that has some, since that import is slow."""
 
     def installed(self) -> dict[str, str]:
@@ -30,11 +32,21 @@ class _Plugins:
 
 def build(documents: list[Document], only: Sequence[str] = ()) -> Config:
     """Blocks while a plugin is described. With `only`, those checks run and no others."""
-    return build_config(documents, _Plugins(), only)
+    return build_config(documents, InstalledPlugins(), only)
+
+
+def build_read(read: reading.Reading) -> Config:
+    return structs.replace(build(read.documents), source=read.source)
 
 
 def read_config(named: str | None) -> Config:
-    return build(read_documents(named))
+    return build_read(reading.read(named))
+
+
+def preset_warning(config: Config) -> Finding | None:
+    preset = (config.agent.preset or "").lower()
+    why = boards.misfit(preset, config.paths.sysfs) if preset else ""
+    return WRONG_PRESET("preset", why) if why else None
 
 
 def read_or_last_good(

@@ -78,7 +78,7 @@ class Report(Struct, kw_only=True):
 
 
 def record(spec: Spec, verdict: Verdict, at: Moment, seconds: float = 0.0, run_id: str = "") -> Record:
-    rated = verdict.rated(spec.severity)
+    rated = verdict.rated(spec.severity, spec.ignored)
     result = Result(
         spec.name,
         spec.type,

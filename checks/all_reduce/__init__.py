@@ -39,6 +39,7 @@ CHECK = Check(
     complete=complete,
     probe_settings=(
         "ignore",
+        "ignore_gpus",
         "backend",
         "nccl_library",
         "python",

@@ -3,7 +3,7 @@
 import functools
 import math
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
@@ -21,6 +21,7 @@ from checks.contract.findings import (
     worst,
 )
 from checks.contract.metrics import Sample
+from checks.contract.subjects import pci_address
 
 MAX_FINDINGS = 200
 MAX_SAMPLES = 10_000
@@ -41,10 +42,15 @@ class Verdict(Struct):
     def status(self) -> Status:
         return worst((f.status for f in self.findings), "skip" if self.skipped else "pass")
 
-    def rated(self, severity: Mapping[str, Status]) -> "Verdict":
-        """With the site's ratings applied, the worst finding first, and otherwise the judge's order."""
+    def rated(self, severity: Mapping[str, Status], ignored: Collection[str] = ()) -> "Verdict":
+        """With the site's ratings applied, the worst finding first, and otherwise the judge's order.
+
+        A finding about one of the `ignored` PCI addresses is rated as a pass.
+        """
         findings = [
-            structs.replace(f, status=severity.get(f.marker, severity.get(f.reason, f.status)))
+            structs.replace(f, status="pass")
+            if ignored and pci_address(f.subject) in ignored
+            else structs.replace(f, status=severity.get(f.marker, severity.get(f.reason, f.status)))
             for f in self.findings
         ]
         findings.sort(key=lambda finding: -STATUSES.index(finding.status))

@@ -99,5 +99,5 @@ CHECK = Check(
     # The checks that ask NVML: EUD takes control of the GPUs, which they would report as a fault.
     active=Active(_TIMEOUT_SECONDS[3], suspends=GPU_CHECKS),
     timeout_for=lambda settings: _TIMEOUT_SECONDS[settings.level],
-    probe_settings=("level", "parameters", "slow_gpu_percent"),
+    probe_settings=("ignore_gpus", "level", "parameters", "slow_gpu_percent"),
 )

@@ -2,18 +2,21 @@
 
 import math
 import os
+import re
 import signal
 import time
 
 from msgspec import Struct
 
-from checks import MISCONFIGURED, Context, Outcome, ProbeError, Step
+from checks import MISCONFIGURED, NO_RESULT, Context, Outcome, ProbeError, Step
+from checks.contract.subjects import pci_address
 from checks.dcgm.settings import Settings
 from checks.readers.pci import nvidia_gpus
 
 _PR_SET_PDEATHSIG = 1
 _ABORT_SECONDS = 60  # dcgmi itself waits 25 s for a diagnostic to stop
 _BAD_PARAMETER = "Invalid Parameter String"  # NvidiaValidationSuite.cpp
+_LISTED = re.compile(r"^\| (\d+) +\| Name:.*\n\| +\| PCI Bus ID: (\S+)", re.MULTILINE)  # dcgmi/Query.cpp
 _OUTPUT_BYTES = 4 << 20
 
 
@@ -33,10 +36,12 @@ class Observation(Struct, frozen=True):
 async def probe(context: Context, settings: Settings) -> Observation:
     async def diagnose(*parameters: str) -> Outcome[Said]:
         argv = ["dcgmi", "diag", "--run", str(settings.level), "--json"]
+        argv += ["-i", ",".join(chosen)] if chosen else []  # DCGM 3 and 4 differ in this flag's long name
         if joined := ";".join(filter(None, parameters)):
             argv += ["--parameters", joined]
         return await context.call(run_dcgmi, (argv, context.remaining()))
 
+    chosen = await _gpus_in_use(context, settings) if settings.ignore_gpus else []
     context.progress(f"level {settings.level}")
     outcome = await diagnose(*settings.parameters, settings.comparison)
     said = outcome.value
@@ -46,7 +51,21 @@ async def probe(context: Context, settings: Settings) -> Observation:
     kept = ""
     if said := outcome.value:
         kept = await context.keep("dcgmi-diag.txt", (said.stdout + said.stderr).encode())
-    return Observation(outcome, len(nvidia_gpus(context.paths.sysfs)), kept, refused)
+    in_use = set(nvidia_gpus(context.paths.sysfs)) - set(settings.ignore_gpus)
+    return Observation(outcome, len(in_use), kept, refused)
+
+
+async def _gpus_in_use(context: Context, settings: Settings) -> list[str]:
+    """DCGM's own numbers for the GPUs that the node does not ignore."""
+    listing = (await context.call(run_dcgmi, (["dcgmi", "discovery", "-l"], context.remaining()))).result(
+        "dcgmi"
+    )
+    listed = _LISTED.findall(listing.stdout)
+    if chosen := [number for number, address in listed if pci_address(address) not in settings.ignore_gpus]:
+        return chosen
+    said = " ".join((listing.stdout + listing.stderr).split())[:200]
+    why = "every GPU that DCGM lists is ignored" if listed else f"dcgmi discovery lists no GPU: {said}"
+    raise ProbeError(NO_RESULT("dcgmi", why))
 
 
 def run_dcgmi(step: Step, given: tuple[list[str], float]) -> Said:
@@ -69,7 +88,7 @@ def run_dcgmi(step: Step, given: tuple[list[str], float]) -> Said:
 
     # Not pipes: with us gone, a write would kill dcgmi before it has stopped the tests.
     stdout, stderr = os.memfd_create("stdout"), os.memfd_create("stderr")
-    step("dcgmi diag")
+    step(" ".join(argv[:2]))
     try:
         process = subprocess.Popen(
             argv, stdout=stdout, stderr=stderr, close_fds=False, start_new_session=True, preexec_fn=tie_to_us

@@ -7,12 +7,20 @@ from msgspec import Meta
 
 from checks import BaseSettings
 
+Parameter = Annotated[
+    str,
+    Meta(
+        pattern=r"^[^;=\x00]+\.[^;=\x00]+=[^;\x00]*$", description="TEST.PARAMETER=VALUE, with no semicolon"
+    ),
+]
+
 
 class Settings(BaseSettings, frozen=True):
     level: Literal[1, 2, 3, 4] = 3
     require_tests: tuple[Annotated[str, Meta(min_length=1)], ...] | None = None
-    parameters: tuple[Annotated[str, Meta(pattern=r"^[^;=\x00]+\.[^;=\x00]+=[^;\x00]*$")], ...] = ()
+    parameters: tuple[Parameter, ...] = ()
     slow_gpu_percent: Annotated[float, Meta(ge=0, lt=100)] = 10
+    ignore_gpus: tuple[str, ...] = ()  # the node's list
 
     @property
     def comparison(self) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct, field
 
 from checks import Case, Finding, Judgement, Metric, Outcome, Remember, Skip, Summary, counted
+from checks.contract.subjects import pci_address
 from checks.gpu import condition, reasons, slowdown
 from checks.gpu.probe import Observation
 from checks.gpu.settings import Settings
@@ -41,14 +42,12 @@ def judge(case: GpuCase) -> Judgement:
     outcomes = settings.select(case.observation.gpus)
     gpus = readable(outcomes)
     gone = _take_stock(case, outcomes)
-    expected = settings.expected_count
-    if expected is None:
-        expected = max(len(memory.known), int(case.named and not case.observation.gpus))
+    expected = _expected(case, gpus)
 
     driver = _driver_faults(outcomes)
     unreachable = [*_lost(outcomes, memory.known), *_hung(case, outcomes)]
     faults = [
-        *_missing(len(outcomes), expected, gone),
+        *_missing(case, len(outcomes), expected, gone),
         *unreachable,
         *condition.faults(case, gpus, memory.strains, memory.slowdowns),
         *condition.replay_storms(case, gpus, memory.replays),
@@ -77,6 +76,8 @@ def judge(case: GpuCase) -> Judgement:
     if gpus:
         models = ", ".join(sorted({gpu.name or "unnamed" for gpu in gpus}))
         gaps = not_offered(gpus, condition.lacking(gpus, settings))
+        if ignored := sorted(case.observation.gpus.keys() - outcomes.keys()):
+            gaps += f"; ignored: {', '.join(ignored)}"
         yield Summary(f"{counted(len(gpus), 'GPU')} ({models}), driver {gpus[0].driver_version}{gaps}")
 
 
@@ -103,14 +104,31 @@ def _take_stock(case: GpuCase, outcomes: Gpus) -> list[Identity]:
     return [Identity(gpu.address) if gpu.uuid in uuids else gpu for gpu in vacated]
 
 
-def _missing(present: int, expected: int, gone: list[Identity]) -> Iterator[Finding]:
+def _expected(case: GpuCase, gpus: list[Gpu]) -> int:
+    """How many GPUs should be in use. Those that the node ignores are among `expected_count`."""
+    count, on_bus, known = case.settings.expected_count, case.observation.gpus, len(case.memory.known)
+    if count is None:
+        return max(known, int(case.named and not on_bus))
+    ignored = set(case.settings.ignore_gpus) - set(map(pci_address, case.settings.ignore))
+    models = {gpu.name for gpu in gpus}
+    answering = readable({address: on_bus[address] for address in ignored & on_bus.keys()})
+    display_cards = sum(bool(gpu.name and models) and gpu.name not in models for gpu in answering)
+    # An address that is not on the bus may be a typo, which must not excuse a GPU that was seen and is gone.
+    return max(count - len(ignored) + display_cards, min(known, count))
+
+
+def _missing(case: GpuCase, present: int, expected: int, gone: list[Identity]) -> Iterator[Finding]:
     if present >= expected:
         return
     count = f"{present} of {counted(expected, 'GPU')}"
+    if aside := len(case.observation.gpus) - present:
+        count = (
+            f"{counted(present + aside, 'GPU')}; without the {aside} ignored, that is {present} of {expected}"
+        )
     for gpu in gone:
         yield reasons.MISSING(gpu.address, gpu.describe(f"is gone from the PCI bus, which shows {count}"))
     if not gone:
-        yield reasons.MISSING("", f"the PCI bus shows {count}" if present else NO_GPU)
+        yield reasons.MISSING("", f"the PCI bus shows {count}" if present + aside else NO_GPU)
 
 
 def _driver_faults(outcomes: Gpus) -> list[Finding]:

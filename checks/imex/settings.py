@@ -11,7 +11,9 @@ DEFAULT_CONFIG = "/etc/nvidia-imex/config.cfg"
 
 class Settings(BaseSettings, frozen=True):
     mode: Literal["auto", "always_on", "per_job"] = "auto"
-    ctl_path: Annotated[str, Meta(pattern=r"^[^\x00]+$")] = "nvidia-imex-ctl"
+    ctl_path: Annotated[str, Meta(pattern=r"^[^\x00]+$", description="a program's name or path")] = (
+        "nvidia-imex-ctl"
+    )
     config_path: AbsolutePath = DEFAULT_CONFIG
     start_grace_seconds: Annotated[float, Meta(ge=0, le=86400)] = 120
     query_timeout_seconds: Seconds = 5

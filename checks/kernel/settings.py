@@ -12,7 +12,9 @@ from checks.kernel.reasons import RESERVED
 class Pattern(BaseSettings, frozen=True):
     """A site's own rule. A group named `subject` says what the record is about."""
 
-    reason: Annotated[str, Meta(pattern=r"^[A-Z][A-Z0-9_]*\Z")]
+    reason: Annotated[
+        str, Meta(pattern=r"^[A-Z][A-Z0-9_]*\Z", description="a name in capitals, such as LUSTRE_EVICTED")
+    ]
     pattern: Annotated[str, Meta(min_length=1)]
     status: Literal["pass", "warn", "fail"] = "warn"
     scope: Literal["node", "shared"] = "node"

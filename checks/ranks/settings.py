@@ -19,7 +19,7 @@ PLACEMENT = re.compile(
 
 
 class RankSettings(GpuChoice, frozen=True):
-    python: Annotated[str, Meta(pattern=r"^[^\x00]+$")] = "python3"
+    python: Annotated[str, Meta(pattern=r"^[^\x00]+$", description="a program's name or path")] = "python3"
     startup_timeout_seconds: Seconds = 120
     stall_timeout_seconds: Seconds = 30
     env: dict[str, str | int] = field(default_factory=dict)

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
-from msgspec import Meta, structs
+from msgspec import structs
 
 from checks import MISCONFIGURED, NO_RESULT, BaseSettings, Finding, Metric, Reason, Sample, Seconds, counted
 from checks.contract.findings import Repair
+from checks.contract.settings import PciAddress
 from checks.contract.subjects import pci_address
 from checks.readers.nvml.readings import INIT_STEP, Gpu, Gpus, Return
 
@@ -45,14 +46,12 @@ def recovery(number: int) -> Recovery:
     return _RECOVERIES.get(number, Recovery(f"recovery action {number}", _RESET))
 
 
-Address = Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]$")]
-
-
 class GpuChoice(BaseSettings, frozen=True):
-    ignore: tuple[Address, ...] = ()
+    ignore: tuple[PciAddress, ...] = ()
+    ignore_gpus: tuple[PciAddress, ...] = ()  # the node's list
 
     def ignores(self, address: str) -> bool:
-        return address in map(pci_address, self.ignore)
+        return address in map(pci_address, (*self.ignore, *self.ignore_gpus))
 
     def select(self, gpus: Gpus) -> Gpus:
         return {address: outcome for address, outcome in gpus.items() if not self.ignores(address)}

@@ -10,7 +10,7 @@ from checks import AbsolutePath, BaseSettings, Count, Finding, Seconds, require_
 from checks.readers.mounts import Mount, normal
 from checks.vast.reasons import NOT_MOUNTED, WRONG_FILESYSTEM
 
-Text = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$")]
+Text = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$", description="text with no NUL character")]
 
 
 class Settings(BaseSettings, frozen=True):

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from agent.config.specs import NODE_WIDE
 from checks.catalog import built_in, built_in_types
 from tests.node import REPOSITORY, markers
 
@@ -20,7 +21,7 @@ def examples(check_type):
 def test_a_page_lists_exactly_the_settings_of_its_check(check_type):
     table = page(check_type).partition("| Setting | Default |")[2].partition("\n\n")[0]
     keys = " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
-    assert set(re.findall(r"\w+", keys)) == set(built_in(check_type).settings.__struct_fields__)
+    assert set(re.findall(r"\w+", keys)) == set(built_in(check_type).settings.__struct_fields__) - {NODE_WIDE}
 
 
 @pytest.mark.parametrize("check_type", [name for name in built_in_types() if examples(name)])

@@ -18,6 +18,7 @@ _TESTS = [  # the lowest level that has it, its category, its name in DCGM 4 and
 # Like the real one, it stops its diagnostic only if it is asked politely.
 _SCRIPT = """#!/bin/sh
 here=${0%/*}
+[ "$1" = discovery ] && exec cat "$here/dcgmi-listing"
 trap 'sleep 0.2; rm "$here/running"; exit 227' TERM
 echo "$*" >"$here/dcgmi-arguments"
 case $* in *gflops_tolerance_pcnt*) if [ -e "$here/old" ]; then
@@ -95,6 +96,15 @@ class Dcgm:
         self.node.write(
             "dcgm/dcgmi-answer", f"cat <<'END'\n{json.dumps(said, indent=3)}\nEND\nexit {exit_code}\n"
         )
+
+    def discover(self, addresses):
+        """What `dcgmi discovery -l` prints."""
+        rule = f"+{'-' * 8}+{'-' * 70}+"
+        lines = [f"{len(addresses)} GPUs found.", rule, f"| GPU ID | {'Device Information':69}|", rule]
+        for number, address in enumerate(addresses):
+            facts = ["Name: NVIDIA H100", f"PCI Bus ID: 0000{address.upper()}", f"Device UUID: GPU-{number}"]
+            lines += [*(f"| {'' if at else number:<7}| {fact:69}|" for at, fact in enumerate(facts)), rule]
+        self.node.write("dcgm/dcgmi-listing", "\n".join([*lines, "0 NvSwitches found.\n"]))
 
     def downgrade(self):
         """To a release before 3.3.5, which cannot compare the GPUs' speed."""

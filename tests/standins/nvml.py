@@ -81,6 +81,16 @@ MODELS = {
     "gb200": _TRAY | {"banks_max": 3968, "health_mask": 0xAA, "clique": 2},
     "gb300": _TRAY | {"banks_max": 5952, "health_mask": 0x1AA, "clique": 32766, "pcie_generation": 6},
 }
+# From the README of NVIDIA's open kernel modules, and the V100's from pci.ids.
+DEVICE_IDS = {
+    "v100": 0x1DB5,
+    "l40s": 0x26B9,
+    "a100": 0x20B2,
+    "h100": 0x2330,
+    "b200": 0x2901,
+    "gb200": 0x2941,
+    "gb300": 0x31C2,
+}
 
 
 def install_gpus(node, model="h100", *, count=None, driver=580):
@@ -168,7 +178,8 @@ class Gpus:
         """Back to healthy and on the bus. A hung call returns."""
         self._state[number] = {}
         if number != DRIVER:
-            add_pci_device(self._node.sysfs, self.addresses[number])
+            device = add_pci_device(self._node.sysfs, self.addresses[number])
+            (device / "device").write_text(f"{DEVICE_IDS[self._model]:#06x}\n")
             self._state[number] = MODELS[self._model] | {
                 "max_pcie_generation": MODELS[self._model]["pcie_generation"],
                 "address": self.addresses[number],

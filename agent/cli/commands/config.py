@@ -1,9 +1,11 @@
 """Check the config, or show it as the agent would use it."""
 
 import argparse
+import os
 
 from agent import display
 from agent.cli.arguments import add_config, add_json
+from agent.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,25 +13,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "action", choices=["validate", "show"], help="show prints every key, defaults included"
     )
     parser.add_argument("file", nargs="?", metavar="FILE", help="the same as --config")
+    parser.add_argument(
+        "--content-only",
+        action="store_true",
+        help="look at nothing but the text: not who owns it, the token, the certificate or the hardware",
+    )
+    parser.add_argument(
+        "--fragment", action="store_true", help="FILE is one file for conf.d; judge it alone, by its content"
+    )
+    parser.add_argument(
+        "--node", metavar="HOSTLIST", help="as each of these nodes would see it; implies --content-only"
+    )
+    parser.add_argument(
+        "--preset", metavar="NAME", help='what preset = "auto" would pick there; implies --content-only'
+    )
     add_json(parser)
     add_config(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from agent.config import credentials
     from agent.config.show import as_toml, effective
-    from agent.engine.configuration import read_config
+    from agent.tools import validation
 
-    config = read_config(arguments.file or arguments.config)
-    credentials.read(config.agent)
-    files = [file for file, _ in config.documents]
-    if arguments.action == "validate" and arguments.json:
-        display.print_json({"valid": True, "files": files, "checks": list(config.checks)})
-    elif arguments.action == "validate":
-        print(f"valid: {', '.join(files) or 'no config file, so the defaults'}")
-        print(f"checks: {', '.join(config.checks) or 'none'}")
+    file = arguments.file or arguments.config
+    elsewhere = arguments.node is not None or arguments.preset is not None
+    validating = arguments.action == "validate"
+    if arguments.fragment and (elsewhere or not (validating and file)):
+        raise UsageError("--fragment judges one file alone, as in: healthctl config validate --fragment FILE")
+    in_conf_d = file and os.path.basename(os.path.dirname(os.path.abspath(file))) == "conf.d"
+    if arguments.fragment or (validating and in_conf_d and not elsewhere):
+        views = [validation.of_fragment(file)]
+    elif elsewhere or arguments.content_only:
+        views = validation.by_content(file, arguments.node, arguments.preset)
+    else:
+        views = [validation.here(file)]
+
+    if validating and arguments.json:
+        display.print_json(validation.as_json(views))
+    elif validating:
+        print("\n\n".join("\n".join(view.lines()) for view in views))
+    elif len(views) > 1 or not (config := views[0].config):
+        raise UsageError(f"different files apply to {views[0].nodes} and {views[1].nodes}; show one of them")
     elif arguments.json:
         display.print_json(effective(config))
     else:
         print(as_toml(config), end="")
+    for warning in dict.fromkeys(warning for view in views for warning in view.warnings):
+        display.complain(f"warning: {warning}")
     return 0

@@ -123,7 +123,8 @@ def _describe(config: Config, notes: Notes) -> None:
         notes.add(NO_CHECKS("config", "no check is enabled, so every gate admits"))
     mode = "enforcing" if config.agent.enforce else "observing only, so nothing is denied or drained"
     sources = ", ".join(name for name, _ in config.documents) or "no file, so the defaults"
-    notes.add(Summary(f"{mode}; {sources}"))
+    preset = f"; preset: {config.source.choice}" if config.source.choice else ""
+    notes.add(Summary(f"{mode}; {sources}{preset}"))
 
 
 def _in_place_of(named: str | None) -> Config:

@@ -1,5 +1,7 @@
 """The nodes to ask and where they listen, from a host list or a Slurm partition."""
 
+import os
+
 from msgspec import Struct
 
 from agent import hostlist
@@ -43,7 +45,8 @@ def _target(name: str, port: int) -> Target:
 
 def _slurm_table(config_file: str | None) -> SlurmTable:
     """That table alone: this may be a login node, without the plugins that the rest names."""
-    merged, origins = files.merge([files.read_document(path) for path in files.config_files(config_file)])
+    written = [files.read_document(path) for path in files.config_files(config_file)]
+    merged, origins = files.merge(files.applying(written, os.uname().nodename))
     return Tables(origins).convert("slurm", merged.get("slurm", {}), SlurmTable)
 
 

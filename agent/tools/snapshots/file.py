@@ -50,7 +50,10 @@ class Snapshot(Struct, kw_only=True):
     silenced: list[str]
     checks: list[Evidence]
     history: list[HistoryEntry]
-    config: dict[str, Any]  # as written, with conf.d laid over it
+    config: dict[str, Any]  # as written, with the node's files of conf.d laid over it
+    auto_preset: str | None = (
+        None  # what `preset = "auto"` stands for there, for a replay under another config
+    )
 
 
 class _ConfigShape(Struct):

@@ -185,7 +185,7 @@ def _judged(spec: Spec, evidence: Evidence, snapshot: Snapshot, *, again: bool) 
     else:
         findings = [_unrated(finding, spec, snapshot) for finding in before.findings]
         verdict = Verdict(findings, summary=before.summary, skipped=before.status == "skip")
-    rated = verdict.rated(spec.severity)
+    rated = verdict.rated(spec.severity, spec.ignored)
     return structs.replace(before, status=rated.status, findings=rated.findings, summary=rated.summary)
 
 

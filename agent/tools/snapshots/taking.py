@@ -7,7 +7,7 @@ from typing import Any
 
 from agent import __version__
 from agent.clock import iso
-from agent.config import files
+from agent.config import boards, files
 from agent.config.schema import PROLOG, Config
 from agent.engine.context import Run
 from agent.engine.monitor import Monitor
@@ -58,6 +58,11 @@ def _evidence(latest: Latest) -> Evidence:
 
 def _finish(content: dict[str, Any], config: Config) -> dict[str, Any]:
     content["versions"] = _versions(config)
+    content["auto_preset"] = (
+        config.agent.preset
+        if config.source.choice
+        else boards.pick(config.paths.sysfs, config.paths.procfs, config.agent.ignore_gpus).preset
+    )
     tokens = [attribute(config.agent.token_file)] if config.agent.token_file else []
     kinds: list[Any] = [Snapshot]
     for spec in config.checks.values():
