@@ -16,7 +16,7 @@ from tests.standins.rdma import install_ports
 
 LIBC = ctypes.CDLL(None, use_errno=True)
 MNT_DETACH = 2
-PASSIVE = {"disk", "gpu", "hbm", "host", "imex", "kernel", "nvlink", "nvme", "rdma", "vast", "xid"}
+PASSIVE = {"disk", "gpu", "hbm", "host", "imex", "kernel", "nvlink", "nvme", "pcie", "rdma", "vast", "xid"}
 
 
 def mount(path):

@@ -20,6 +20,7 @@ _BUILT_IN = (
     "nvme",
     "nvme_fio",
     "nvme_selftest",
+    "pcie",
     "rdma",
     "storage_bench",
     "vast",

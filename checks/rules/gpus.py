@@ -12,7 +12,7 @@ from checks.contract.settings import PciAddress
 from checks.contract.subjects import pci_address
 from checks.readers.nvml.readings import INIT_STEP, Gpu, Gpus, Return
 
-GPU_CHECKS = ("xid", "gpu", "hbm", "nvlink", "imex")  # the passive checks that ask NVML
+GPU_CHECKS = ("xid", "gpu", "hbm", "nvlink", "imex", "pcie")  # the passive checks that ask NVML
 NO_GPU = "the PCI bus shows no NVIDIA GPU"
 ALL_IGNORED = "every GPU is listed under ignore"
 _SLOW_START = (

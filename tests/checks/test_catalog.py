@@ -22,6 +22,7 @@ JUDGE_SETTINGS = {
     "nvme": "expected_count warn_percentage_used max_percentage_used max_new_media_errors reset_grace_seconds",
     "nvme_fio": "min_read_mb_per_second min_read_iops",
     "nvme_selftest": "",
+    "pcie": "ignore min_memlock_gib",
     "rdma": "expected_count expected_rate_gbps flap_count flap_window_seconds quiet_seconds max_errors_per_hour",
     "storage_bench": "min_write_mb_per_second min_read_mb_per_second mount",
     "vast": "expected_fstypes expected_source_pattern min_established_peers min_free_gib",

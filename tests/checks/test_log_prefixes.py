@@ -9,6 +9,7 @@ from checks.readers import saved_log
 from checks.xid.digest import DriverDigest
 from tests.checks.kernel_messages import CASES
 from tests.checks.readers.test_saved_log import KERNEL_HEADERS, WEAK_HEADERS
+from tests.checks.test_xid_messages import MESSAGES
 
 GPU = "0000:3b:00.0"
 NAMES = ["migration/0", "kworker/12:10", "python3.11", "[1.0] x", "1.0] x", "12:00:00 x", "<12>", "kernel: x"]
@@ -21,6 +22,9 @@ HOST = [
     "Oops: 0000 [#1] SMP\nCall Trace:\n rm_ioctl+0x73/0x100 [nvidia]",
 ]
 DRIVER = [
+    *(f"NVRM: someFunction: {message}" for message, *_ in MESSAGES),
+    "NVRM: Xid (PCI:...): 145, RLW_RXPIPE Nonfatal XC0 i0 Link 11 (...)",
+    "nvidia-nvswitch1: SXid (PCI:0000:c1:00.0): 26006, SOE HALTED",
     *(f"NVRM: Xid (PCI:0000:3b:00): 79, pid=7, name={name}, GPU has fallen off the bus." for name in NAMES),
     "NVRM: Xid (0000:3b:00): 48, An uncorrectable double bit error (DBE) has been detected",
     "NVRM: Xid (PCI:0000:3b:00 GPU-I:05): 94, pid=7, Contained: CE User Channel (0x9). RST: Yes, D-RST: No",

@@ -116,6 +116,8 @@ def replay(
 def _check(spec: Spec, evidence: Evidence | None, snapshot: Snapshot, config: Config) -> _Judged:
     if evidence and evidence.result.type != spec.type:
         evidence = None
+    if evidence is None and _is_newer_than(snapshot, spec):
+        return _Judged(Result(spec.name, spec.type, "skip", None, 0.0, [], "newer than the snapshot"), [])
     gap = _gap(spec, evidence)
     if gap and not spec.check.active:
         findings = [NO_RESULT(spec.name, gap, action=_RETAKE)]
@@ -161,6 +163,13 @@ def _as_recorded(evidence: Evidence, snapshot: Snapshot) -> _Judged:
         enforce=all(objection.waived != "observe_only" for objection in objections),
         remark=f"{result.name} is as recorded, since its type, {result.type}, is not installed here",
     )
+
+
+def _is_newer_than(snapshot: Snapshot, spec: Spec) -> bool:
+    """A passive check that runs unasked, and that the snapshot's config did not turn off, did not exist then."""
+    autodetected = snapshot.config.get("agent", {}).get("autodetect", True)
+    mentioned = spec.name in snapshot.config.get("checks", {})
+    return bool(autodetected) and not (spec.named or spec.check.active or mentioned)
 
 
 def _gap(spec: Spec, evidence: Evidence | None) -> str:

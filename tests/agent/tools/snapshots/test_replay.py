@@ -31,6 +31,7 @@ def spoil_every_check(tray):
     node = tray.node
     tray.break_memory(2)
     tray.gpus.set(0, recovery_action=1)
+    tray.gpus.set(3, power_limit_milliwatts=500_000)
     tray.gpus.set(1, links="1" * 17 + "0")
     tray.imex.stop()
     tray.drives[0].set(critical_warning=1, data_units_read=1 << 100)
@@ -227,6 +228,20 @@ def test_a_check_that_was_turned_off_is_unknown_once_it_is_on(replay, tmp_path):
     path = edited(HEALTHY, tmp_path, turn_off)
     assert replay(path).snapshots[0]["verdict"] == "admit"
     assert replay(path, config="").snapshots[0]["verdict"] == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("autodetect", "config", "verdict"),
+    [(True, None, "admit"), (True, "", "admit"), (True, "[checks.pcie]", "unknown"), (False, "", "unknown")],
+)
+def test_a_check_that_is_newer_than_the_snapshot_changes_no_verdict_unless_it_is_named(
+    replay, tmp_path, autodetect, config, verdict
+):
+    def predate(content):
+        content["config"]["agent"] = {"autodetect": autodetect}
+        content["checks"] = [check for check in content["checks"] if check["result"]["name"] != "pcie"]
+
+    assert replay(edited(HEALTHY, tmp_path, predate), config=config).snapshots[0]["verdict"] == verdict
 
 
 @pytest.mark.parametrize("name", ["kernel", "rdma"])
