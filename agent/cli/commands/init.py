@@ -2,12 +2,15 @@
 
 The config is tried here before it is printed. Nothing is written, and no load is run. Exit code: 0 if it
 passes or only warns, 2 if it fails here, 3 if a part of the node could not be checked.
+
+With --from-nhc it looks at no node, and translates a config of LBNL Node Health Check instead.
 """
 
 import argparse
 
 from agent import display
 from agent.cli.arguments import add_config, duration, own_job
+from agent.errors import UsageError
 from agent.text import EXIT_CODES
 
 
@@ -19,10 +22,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long to wait for a slow device or share (default 15)",
     )
+    parser.add_argument("--from-nhc", metavar="FILE", help="translate this nhc.conf, which is never run")
+    parser.add_argument(
+        "--output",
+        metavar="FOLDER",
+        help="with --from-nhc: write files for conf.d here, one for each host mask",
+    )
     add_config(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.from_nhc is not None:
+        return _from_nhc(arguments.from_nhc, arguments.output)
+    if arguments.output is not None:
+        raise UsageError("--output goes with --from-nhc; redirect what init prints instead")
     import msgspec
 
     from agent.daemon import local
@@ -41,3 +54,22 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     display.complain("this config is unproven; mend the above and run init again")
     return EXIT_CODES[proposal.status]
+
+
+def _from_nhc(path: str, folder: str | None) -> int:
+    from agent.config.files import read_text
+    from agent.tools.nhc import lines, saving, translation
+
+    text = read_text(path)
+    try:
+        parsed = lines.parse(text)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    made = translation.translate(parsed, path, by_host=folder is not None)
+    if folder is None:
+        print(*made.files.values(), end="")
+    else:
+        print(*saving.save(made.files, folder), sep="\n")
+    for remark in translation.remarks(made.entries):
+        display.complain(remark)
+    return 0
