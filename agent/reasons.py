@@ -1,6 +1,6 @@
 """The findings that come from the agent and its operators rather than from a check."""
 
-from checks import Code
+from checks import Code, Reason
 from checks.contract.findings import CHECK_ERROR
 
 AGENT = Code("AGENT")
@@ -60,6 +60,21 @@ FLEET_GUARD = AGENT.reason(
     status="warn",
     scope="shared",
 )
+OUT_OF_SERVICE = AGENT.reason(
+    "OUT_OF_SERVICE",
+    "The node's checks pass, but Slurm gives it no jobs, and the agent may not or cannot return it.",
+    action="Run the command that healthctl status gives for it.",
+    status="warn",
+    scope="agent",
+)
+
+VALIDATION = Code("VALIDATION")
+OWED = VALIDATION.reason(
+    "OWED",
+    "After a GPU's reset, a reboot or a pause, the node takes no job until the validate gate has admitted.",
+    action="The agent runs validate as soon as the node is idle. To go without: healthctl clear node --why TEXT.",
+    status="error",
+)
 
 MAINTENANCE = Code("MAINTENANCE")
 PAUSED = MAINTENANCE.reason(
@@ -110,4 +125,14 @@ OUTLIER = BURNIN.reason(
     status="warn",
 )
 
-CODES = (CHECK_ERROR, AGENT, MAINTENANCE, NODE, BURNIN)
+# The prolog's own reason, for when no part of healthctl can run.
+AGENT_DOWN = Reason(
+    "AGENT_DOWN",
+    "PROLOG",
+    "The prolog reached neither the agent nor healthctl gate prolog --local. Slurm shows it as hc: AGENT_DOWN.",
+    "Run systemctl status healthctl. With [slurm] manage, the agent lifts this drain once it is back.",
+    "error",
+    "agent",
+)
+
+CODES = (CHECK_ERROR, AGENT, VALIDATION, MAINTENANCE, NODE, BURNIN)

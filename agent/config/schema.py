@@ -1,7 +1,7 @@
 """The config's tables, typed."""
 
 import os
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -96,7 +96,16 @@ class SlurmTable(BaseSettings, frozen=True):
     drain_window_seconds: Seconds = 86400
     max_drained_fraction: Annotated[float, Meta(gt=0, le=1)] = 0.25
     min_drained_nodes: Annotated[int, Meta(ge=1)] = 3
+    guard_among: Literal["partitions", "cluster"] = "partitions"
     guard_codes: tuple[str, ...] = ()
+
+    def node_name(self, from_hook: str = "") -> str:
+        return (
+            self.node
+            or os.environ.get("SLURMD_NODENAME")
+            or from_hook
+            or os.uname().nodename.partition(".")[0]
+        )
 
 
 class Spec(Struct, frozen=True):

@@ -19,7 +19,6 @@ from agent.daemon.http import listeners
 from agent.daemon.http.routes import Routes
 from agent.daemon.parts import assemble
 from agent.daemon.systemd import Systemd
-from agent.drain.follower import Follower
 from agent.engine import configuration
 from agent.engine.configuration import read_config
 from agent.engine.node import Node
@@ -47,7 +46,6 @@ class Daemon:
         self._parts = parts = assemble(node, saves_grace=True)
         self._notices = parts.notices
         CheckTimers(node, parts.monitor, self._tasks, parts.holds.blocked_reason, self._is_paused)
-        self._slurm = Follower(node, parts.gates, parts.link, parts.overrides, parts.notices)
         self._routes = Routes(parts, self._tasks)
         self._tcp = listeners.TcpServer(self._routes)
         self._has_credentials = asyncio.Event()
@@ -76,7 +74,7 @@ class Daemon:
         if config.agent.listen or port:
             self._tasks.start(self._serve_tcp(port))
         self._adopt(config, rejection)
-        self._tasks.start(self._slurm.follow())
+        self._parts.link.follow()
         self._tasks.start(self._parts.running_jobs.watch())
         for finding in store.findings():
             log.warning("%s", finding)
@@ -96,6 +94,7 @@ class Daemon:
             *(server.stop(_LAST_REQUEST_SECONDS, gate_seconds) for server in (local, self._tcp))
         )
         self._node.events.close()
+        self._parts.link.stop()
         self._tasks.cancel()
         await store.flush()
         self._parts.monitor.close()

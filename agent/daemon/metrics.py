@@ -28,6 +28,11 @@ GATE_OPEN = Metric("gate_open", "1 if the gate admits, on the latest results.")
 GATE_WAIVED = Metric("gate_waived", "1 if the gate would deny but for this waiver.")
 GATE_DENIAL = Metric("gate_denial", "1 for each reason for which the gate denies.")
 REQUESTS = Metric("gate_requests_total", "Requests that the gate has answered.", "counter")
+IN_SERVICE = Metric(
+    "slurm_in_service", "1 if Slurm gave the node jobs when it was last asked; 0 if drained or down."
+)
+KEPT_OUT = Metric("slurm_healthy_but_out", "1 for what keeps the node out of service though its checks pass.")
+PARTITION = Metric("slurm_partition_info", "Always 1, for each of the node's partitions.")
 BUILD = Metric("build_info", "Always 1; the labels give the versions.")
 _OWN = {value.name for value in list(globals().values()) if isinstance(value, Metric)}
 _WAIVERS = ("observe_only", "silenced", "grace", "fleet_guard")
@@ -81,6 +86,11 @@ class Metrics:
                 )
             yield REQUESTS(self._requests[gate, True], gate=gate, verdict="admit")
             yield REQUESTS(self._requests[gate, False], gate=gate, verdict="deny")
+        if slurm := self._reports.slurm():
+            yield IN_SERVICE(slurm.in_service, state=slurm.state)
+            yield from (PARTITION(1, partition=partition) for partition in slurm.partitions)
+            if slurm.obstacle:
+                yield KEPT_OUT(1, obstacle=slurm.obstacle)
         stuck = [holder.note.check for holder in self._node.leases.stuck()]
         yield from (STUCK(stuck.count(name), check=name) for name in self._node.config.checks)
         yield from (SILENCED(1, check=name) for name in self._reports.silenced())

@@ -4,7 +4,7 @@ import functools
 
 from msgspec import Struct
 
-from agent.drain import slurm
+from agent.drain import fallback, slurm
 from agent.drain.link import Link
 from agent.engine.jobs import Jobs
 from agent.engine.monitor import Monitor
@@ -20,6 +20,7 @@ from agent.record.findings import Findings, blames_hardware
 from agent.record.jobs import RunningJobs
 from agent.state.history import History
 from agent.state.overrides import Overrides
+from agent.state.standing import StoredStanding
 
 
 class Parts(Struct, frozen=True):
@@ -45,16 +46,18 @@ def assemble(node: Node, *, saves_grace: bool) -> Parts:
     socket_name = paths.socket.rpartition("/")[2]
     grace = GraceFiles(f"{paths.runtime}/{socket_name}.grace", node.clock.boot_id, writable=saves_grace)
     events.subscribe(kinds.ResultStored, grace.on_result)
+    fallback.apply_notes(node.store)
     overrides, notices = Overrides.read(node.store), Notices(events)
+    standing = StoredStanding(node.store, overrides, list(node.config.checks))
     holds = Holds(node, overrides)
-    jobs = Jobs(node, lambda children: slurm.jobs_here(children, node.config.slurm))
+    jobs = Jobs(node, lambda children: slurm.jobs_here(children, link.table()))
     monitor = Monitor(node, holds.blocked_reason, jobs.why_not_idle)
-    gates = Gates(node, monitor, holds, overrides, grace)
-    reports = Reports(node, monitor, holds, overrides, notices)
+    gates = Gates(node, monitor, holds, overrides, grace, standing)
+    reports = Reports(node, monitor, holds, overrides, notices, standing)
     operators = Operators(node, monitor, gates, holds, overrides, grace)
-    running_jobs = RunningJobs(node, lambda children: slurm.jobs_here(children, node.config.slurm))
+    running_jobs = RunningJobs(node, lambda children: slurm.jobs_here(children, link.table()))
     findings = Findings(node, monitor, gates, running_jobs)
-    link = Link(node, gates, overrides)
+    link: Link = Link(node, monitor, gates, standing, notices)
     return Parts(
         node,
         overrides,

@@ -1,1 +1,1 @@
-"""Keeping the node's state in Slurm in step with its gate."""
+"""Keeping the node's state in Slurm in step with its gate. `controller.step` decides; `link` carries it out."""

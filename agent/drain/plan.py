@@ -1,83 +1,106 @@
-"""What to do about the node in Slurm, as pure functions of what was seen."""
-
-import math
-from collections.abc import Mapping
-from typing import Literal
+"""The move to make in Slurm, given a fresh reading of the node. A part of the controller, and as pure."""
 
 from msgspec import Struct
 
 from agent.clock import Moment
-from agent.config.schema import SlurmTable
-from agent.drain.slurm import NodeState
-from agent.text import DRAIN_PREFIX
+from agent.drain import guard, offences
+from agent.drain.messages import Move, Observation
+from agent.drain.reasons import is_out_for, marker_in
+from agent.gates import policy
+from agent.gates.policy import Objection
+from agent.reasons import OWED
+from agent.state.standing import NodeState, Obstacle, Standing
+from agent.text import drain_reason
 
-Move = Literal["leave", "wait", "drain", "reboot", "validate", "undrain", "resume"]
-
-
-class Episode(Struct):
-    """From the gate closing until the node is back in service."""
-
-    open_since: Moment | None = None
-    needs_validate: bool = False
-    validated: bool = False  # so the drain reason, which is older, asks for no more
-    counted: bool = False  # toward REPEAT_OFFENDER
-    rebooted: bool = False
+_POWER_REQUESTS = ("POWER_DOWN", "POWERING_DOWN", "POWERED_DOWN")
 
 
-class Situation(Struct, frozen=True):
-    node: NodeState
-    ours: bool  # True if healthctl set the drain reason
-    denial: str | None  # the marker that closes the gate
-    open_for: float = 0.0
-    needs_validate: bool = False
-    wants_reboot: bool = False
+class Plan(Struct, frozen=True):
+    """`leave` needs no second look unless the gate changes; `wait` does."""
+
+    move: Move
+    why: str
+    obstacle: Obstacle = ""
 
 
-def marker_in(reason: str) -> str | None:
-    """The `CODE[REASON]` of a reason of ours."""
-    return (
-        reason.removeprefix(DRAIN_PREFIX).partition(":")[0].strip()
-        if reason.startswith(DRAIN_PREFIX)
-        else None
-    )
+def plan(state: Standing, seen: Observation, denials: list[Objection], node: NodeState, now: Moment) -> Plan:
+    if hands_off := _hands_off(state, seen, denials, node):
+        why, obstacle = hands_off
+        is_healthy = all(is_debt(denial) for denial in denials)
+        return Plan(
+            "wait" if denials or state.ours else "leave", why, obstacle if node.is_out and is_healthy else ""
+        )
+    if denials:
+        return _keep_out(state, seen, denials, node)
+    if not node.is_out:
+        if not seen.enforce:
+            would = (
+                f"; would drain: {seen.decision.objections[0].finding}" if seen.decision.objections else ""
+            )
+            return Plan("leave", f"observing only{would}")
+        return Plan("leave", "it is in service, and the gate is open")
+    return _bring_back(state, seen, node, now)
 
 
-def plan(slurm: SlurmTable, seen: Situation) -> tuple[Move, str]:
-    """The move, and why. `leave` needs no second look unless the gate changes; `wait` does."""
-    flags, reason = seen.node.flags, seen.node.reason
-    drained, down = "DRAIN" in flags, "DOWN" in flags
-    hands_off: Move = "wait" if seen.denial or seen.ours else "leave"
+def is_debt(objection: Objection) -> bool:
+    return objection.finding.code == OWED.code
+
+
+def _hands_off(
+    state: Standing, seen: Observation, denials: list[Objection], node: NodeState
+) -> tuple[str, Obstacle] | None:
+    flags = node.flags
     if any(flag.startswith("REBOOT") for flag in flags):
-        return hands_off, "a reboot is pending"
-    if (reason or drained or "FAIL" in flags) and not seen.ours:
-        return hands_off, f"its reason is not ours: {reason or 'none given'}"
-    if down and (seen.denial or not (seen.ours and slurm.resume_down)):
-        return hands_off, "it is DOWN"
-    if seen.denial:
-        if not drained or marker_in(reason) != seen.denial:
-            return "drain", seen.denial
-        if slurm.reboot and seen.wants_reboot and "IDLE" in flags and "COMPLETING" not in flags:
-            return "reboot", seen.denial
-        return "wait", f"it is drained for {seen.denial}"
-    if not (drained or down):
-        return "leave", "it is in service, and the gate is open"
-    if seen.open_for < slurm.undrain_after_seconds:
-        return "wait", f"the gate has been open for {seen.open_for:.0f} of {slurm.undrain_after_seconds:g} s"
-    if seen.needs_validate:
-        return "validate", "it had a GPU fault, a reboot or a pause"
+        return "a reboot is pending", "reboot"
+    if not flags.isdisjoint(_POWER_REQUESTS):  # `power_down_asap` relies on the DRAIN
+        return "it is being powered down", "power"
+    if "INVALID_REG" in flags:  # Slurm refuses to return such a node
+        return f"its registration is invalid: {node.reason}", "registration"
+    if node.is_out and not state.ours:
+        return f"its reason is not ours: {node.reason.strip() or 'none given'}", "foreign"
+    if "DOWN" in flags and (denials or not seen.slurm.resume_down):
+        return "it is DOWN", "down"
+    return None
+
+
+def _keep_out(state: Standing, seen: Observation, denials: list[Objection], node: NodeState) -> Plan:
+    first = denials[0]
+    if "DRAIN" not in node.flags or _reason_is_outdated(state, first, node):
+        tagged = guard.key_of(first) in guard.excusable(state, seen)
+        return Plan("drain", drain_reason(first.tagged if tagged else first.text))
+    if seen.slurm.reboot and offences.wants_reboot(state, denials) and _is_idle(node):
+        return Plan("reboot", first.finding.marker)
+    if not is_debt(first):
+        return Plan("wait", f"it is drained for {first.finding.marker}")
+    if state.validate_denial:
+        return Plan("wait", f"validate denies: {state.validate_denial}", "validate")
+    return Plan("wait", "validate must admit first")
+
+
+def _reason_is_outdated(state: Standing, first: Objection, node: NodeState) -> bool:
+    """The fault that took the node out says more than a later error, or than the `validate` that it owes."""
+    if is_debt(first) or (first.finding.status == "error" and state.faults and marker_in(node.reason)):
+        return False
+    return not is_out_for(node, *guard.key_of(first))
+
+
+def _is_idle(node: NodeState) -> bool:
+    return "IDLE" in node.flags and "COMPLETING" not in node.flags
+
+
+def _bring_back(state: Standing, seen: Observation, node: NodeState, now: Moment) -> Plan:
     # UNDRAIN where it will do, since RESUME also lifts DOWN and a reboot that came in meanwhile.
-    return "resume" if down else "undrain", f"the gate has been open for {seen.open_for:.0f} s"
-
-
-def guard_trips(slurm: SlurmTable, fleet: Mapping[str, NodeState], name: str, marker: str) -> bool:
-    """Whether enough nodes were drained for `marker` before this one.
-
-    Nodes that fail in the same instant all count zero and all drain. So each counts again afterwards, in
-    an order that they all agree on, and those past the limit return to service.
-    """
-    limit = max(slurm.min_drained_nodes, math.ceil(slurm.max_drained_fraction * len(fleet) - 1e-9))
-    drained = sorted(
-        (node.reason_at or 0, other) for other, node in fleet.items() if marker_in(node.reason) == marker
-    )
-    names = [other for _, other in drained]
-    return (names.index(name) if name in names else len(names)) >= limit
+    move: Move = "resume" if "DOWN" in node.flags else "undrain"
+    episode, wanted = state.episode, seen.slurm.undrain_after_seconds
+    if not seen.enforce:
+        return Plan(move, "observing only")
+    if not episode or episode.open_since is None:
+        return Plan("wait", "a check has no result yet, or only grace holds the gate open")
+    if any(is_out_for(node, *key) for key in policy.guarded(state, now)):
+        return Plan(move, "the fleet guard has tripped")
+    if episode.resumed:
+        return Plan(move, "validate has admitted")
+    open_for = now.uptime - episode.open_since
+    if now.uptime < episode.open_since + wanted:
+        return Plan("wait", f"the gate has been open for {open_for:.0f} of {wanted:g} s")
+    return Plan(move, f"the gate has been open for {open_for:.0f} s")

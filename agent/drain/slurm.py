@@ -4,15 +4,30 @@ import errno
 import os
 import re
 
-from msgspec import Struct
-
 from agent.children.group import ChildGroup
 from agent.config.schema import SlurmTable
 from agent.errors import SlurmError
+from agent.state.standing import NodeState
 
 _SEARCH_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/slurm/bin"
 _STATE = re.compile(r"^[ \t]*State=(\S+)", re.MULTILINE)
 _REASON = re.compile(r"^   Reason=(.*?)(?: \[[^\[\]]*@([^\[\]@]*)\])?$", re.MULTILINE)
+_PARTITIONS = re.compile(r"^   Partitions=(\S+)", re.MULTILINE)
+_FIELD = re.compile(r"(?:^| )(PartitionName|Nodes|TotalNodes)=(\S{1,1000000})")
+_LISTING = "--format=%N %R %T|%H|%E"
+_IN_SERVICE = (
+    "idle",
+    "mix",
+    "alloc",
+    "comp",
+    "plan",
+    "reserved",
+    "maint",
+    "block",
+    "power",
+    "future",
+    "unknown",
+)
 _NO_SUCH_NODE = re.compile(r"Node \S+ not found")
 _LISTING_BYTES = 16 << 20
 
@@ -25,38 +40,51 @@ class UnknownNodeError(SlurmError):
     pass
 
 
-class NodeState(Struct, frozen=True):
-    flags: frozenset[str]  # the base state among them
-    reason: str = ""
-    reason_at: float | None = None
-
-
-def node_name(slurm: SlurmTable) -> str:
-    return slurm.node or os.environ.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
-
-
 def parse_node(text: str) -> NodeState:
     """From `scontrol show node`, whose flags, unlike sinfo's one word, hide nothing."""
     if not (state := _STATE.search(text)):
         raise SlurmError(f"scontrol show node gave no state: {text.strip()[:100]}")
     flags = frozenset(flag.rstrip("*~#!%$@^-") for flag in state[1].upper().split("+"))
+    partitions = tuple(found[1].split(",")) if (found := _PARTITIONS.search(text)) else ()
     if not (reason := _REASON.search(text)):
-        return NodeState(flags)
-    return NodeState(flags, reason[1], _seconds(reason[2]))
+        return NodeState(flags, partitions=partitions)
+    return NodeState(flags, reason[1], _seconds(reason[2]), partitions)
 
 
-def parse_fleet(text: str) -> dict[str, NodeState]:
-    """A node has a line for each partition, and a reason can run over several."""
-    rows = [line.split("|", 2) for line in text.split("\n") if line.count("|") >= 2]
-    return {name: NodeState(frozenset(), reason, _seconds(at)) for name, at, reason in rows}
+def parse_listing(text: str) -> dict[str, NodeState]:
+    """From `_LISTING`. A node has a line for each partition, and a reason can run over several.
+
+    sinfo has one word for the state, so the flags say only whether the node is out.
+    """
+    nodes: dict[str, NodeState] = {}
+    for line in text.split("\n"):
+        if line.count("|") >= 2:
+            head, at, reason = line.split("|", 2)
+            name, partition, word = (*head.split(), "", "", "")[:3]
+            partitions = (*nodes[name].partitions, partition) if name in nodes else (partition,)
+            flag = "IDLE" if word.lower().startswith(_IN_SERVICE) else "DRAIN"
+            nodes[name] = NodeState(frozenset([flag]), reason, _seconds(at), partitions)
+    return nodes
+
+
+def parse_partitions(text: str) -> dict[str, tuple[int, str]]:
+    """The size and the host list of each partition, from `scontrol --oneliner show partition`."""
+    rows = (dict(_FIELD.findall(line)) for line in text.split("\n"))
+    return {
+        row["PartitionName"]: (int(row["TotalNodes"]), row["Nodes"])
+        for row in rows
+        if {"PartitionName", "Nodes"} <= row.keys() and row.get("TotalNodes", "").isdecimal()
+    }
 
 
 def _seconds(text: str | None) -> float | None:
     return float(text) if text and text.isdecimal() else None
 
 
-async def read_node(children: ChildGroup, slurm: SlurmTable) -> NodeState:
-    return parse_node(await _run(children, slurm, "scontrol", "--all", "show", "node", node_name(slurm)))
+async def read_node(children: ChildGroup, slurm: SlurmTable, name: str = "") -> NodeState:
+    return parse_node(
+        await _run(children, slurm, "scontrol", "--all", "show", "node", name or slurm.node_name())
+    )
 
 
 async def show_config(children: ChildGroup, slurm: SlurmTable) -> str:
@@ -64,18 +92,21 @@ async def show_config(children: ChildGroup, slurm: SlurmTable) -> str:
 
 
 async def update_node(children: ChildGroup, slurm: SlurmTable, *changes: str) -> None:
-    await _run(children, slurm, "scontrol", "update", f"NodeName={node_name(slurm)}", *changes)
+    await _run(children, slurm, "scontrol", "update", f"NodeName={slurm.node_name()}", *changes)
 
 
 async def request_reboot(children: ChildGroup, slurm: SlurmTable) -> None:
     # With nextstate=RESUME the node would return unchecked; with a reason of its own, it would lose ours.
-    await _run(children, slurm, "scontrol", "reboot", node_name(slurm))
+    await _run(children, slurm, "scontrol", "reboot", slurm.node_name())
 
 
-async def fleet(children: ChildGroup, slurm: SlurmTable) -> dict[str, NodeState]:
-    """Every node of the cluster, with its reason but not its flags."""
-    return parse_fleet(
-        await _run(children, slurm, "sinfo", "--all", "--noheader", "--Node", "--format=%N|%H|%E")
+async def list_nodes(children: ChildGroup, slurm: SlurmTable) -> dict[str, NodeState]:
+    return parse_listing(await _run(children, slurm, "sinfo", "--all", "--noheader", "--Node", _LISTING))
+
+
+async def list_partitions(children: ChildGroup, slurm: SlurmTable) -> dict[str, tuple[int, str]]:
+    return parse_partitions(
+        await _run(children, slurm, "scontrol", "--all", "--oneliner", "show", "partition")
     )
 
 
@@ -89,7 +120,7 @@ async def addresses(children: ChildGroup, slurm: SlurmTable, partition: str) -> 
 async def jobs_here(children: ChildGroup, slurm: SlurmTable) -> set[str]:
     """Jobs allocated to this node, whether or not they have started anything on it."""
     listing = await _run(
-        children, slurm, "squeue", "--all", "--noheader", "--format=%A", f"--nodelist={node_name(slurm)}"
+        children, slurm, "squeue", "--all", "--noheader", "--format=%A", f"--nodelist={slurm.node_name()}"
     )
     return set(listing.split())
 

@@ -40,7 +40,7 @@ class OperatorActed(Change, frozen=True):
 
 
 class HoldsChanged(Change, frozen=True):
-    """A burn-in started or ended, or the node became a repeat offender."""
+    """A burn-in started or ended, or the node's standing changed what its gates decide."""
 
 
 class Voided(Event, frozen=True):
@@ -113,6 +113,7 @@ class JobHit(FindingEvent, frozen=True, kw_only=True):
 class GateAnswered(Event, frozen=True, kw_only=True):
     gate: str
     admits: bool
+    acted: bool = False  # the gate could stop a load and run its own, as for a POST
     run_id: str
     job: str | None
     check: str = ""  # this and the next two describe the weightiest objection, if there is one
@@ -137,6 +138,19 @@ class SlurmUpdated(Event, frozen=True):
     move: str  # drain, undrain, resume or reboot
     why: str
     check: str
+
+
+class DrainCounted(Event, frozen=True):
+    """The node is out for a part of its own that had worked and then failed. Once for each drain."""
+
+    check: str
+    finding: Finding
+
+
+class HookCalled(Event, frozen=True):
+    """One of Slurm's hooks gave the node's name."""
+
+    node: str
 
 
 class GuardTripped(Event, frozen=True):

@@ -27,7 +27,9 @@ def write(event: kinds.Event) -> None:
             log.warning("slurm: %s: %s", event.move, event.why)
         case kinds.GuardTripped():
             log.error(
-                "fleet guard: too many nodes are drained for %s, so this one keeps taking jobs", event.marker
+                "fleet guard: too many nodes are drained for %s of %s, so this one keeps taking jobs",
+                event.marker,
+                event.check,
             )
 
 

@@ -1,12 +1,13 @@
 """Asking a gate: stop loads, renew the results that are not fresh, then let the policy decide."""
 
+import asyncio
 import time
 from collections.abc import Mapping
 
 from msgspec import Struct
 
 from agent.clock import Moment
-from agent.config.schema import PROLOG, GateTable
+from agent.config.schema import PROLOG, VALIDATE, GateTable
 from agent.engine import exclusive
 from agent.engine.context import Run
 from agent.engine.monitor import Monitor
@@ -16,8 +17,9 @@ from agent.events.kinds import GateAnswered, JobAnnounced
 from agent.gates import burnin_lease, policy
 from agent.gates.grace import GraceFiles
 from agent.gates.holds import Holds
-from agent.gates.policy import CheckFindings, Decision
+from agent.gates.policy import CheckFindings, Decision, Objection
 from agent.state.overrides import Overrides
+from agent.state.standing import StoredStanding
 from agent.text import span
 from checks import NO_RESULT, Finding
 from checks.contract.findings import STALE
@@ -39,7 +41,7 @@ class Answer(Struct, frozen=True):
 
     @property
     def reason(self) -> str | None:
-        return None if self.decision.admits else str(self.decision.denials[0].finding)
+        return None if self.decision.admits else self.decision.denials[0].text
 
 
 class _Request(Struct):
@@ -57,9 +59,15 @@ class _Request(Struct):
 
 class Gates:
     def __init__(
-        self, node: Node, monitor: Monitor, holds: Holds, overrides: Overrides, grace: GraceFiles
+        self,
+        node: Node,
+        monitor: Monitor,
+        holds: Holds,
+        overrides: Overrides,
+        grace: GraceFiles,
+        standing: StoredStanding,
     ) -> None:
-        self._node, self._monitor = node, monitor
+        self._node, self._monitor, self._standing = node, monitor, standing
         self._holds, self._overrides, self._grace = holds, overrides, grace
         self._last_objection: dict[str, tuple[str, str] | None] = {}
 
@@ -81,8 +89,11 @@ class Gates:
         burning = burnin_lease.held_by_another(self._node.leases) if act else None
         if burning and job and job == burning.job and not gate.afresh:
             return Answer(name, run.id, Decision([]))  # the burn-in's own job
-        # Any other job is turned away during a burn-in, and so must not stop its load.
-        may_disturb = act and not (burning and self._node.config.agent.enforce)
+        if act and name != VALIDATE:
+            await self._wait_for_validate(request)
+        # A job that will be turned away must not stop the load of a burn-in or of a validate that is owed.
+        must_wait = burning or (name != VALIDATE and self._standing.current.owes_validate)
+        may_disturb = act and not (must_wait and self._node.config.agent.enforce)
 
         await self._node.watchers.take_in()
         await self._stop_load(request, may_disturb)
@@ -90,18 +101,34 @@ class Gates:
         if may_disturb and self._is_fit_for_loads(request):
             await self._run_active(request)
         self._start_grace(request)
-        return Answer(name, run.id, self._decide(name, gate, request.ran, request.stuck_load))
+        decision = self._decide(name, gate, request.ran, request.stuck_load)
+        return Answer(name, run.id, self._with_standing(name, gate, decision))
 
     def peek(self, name: str) -> Decision:
         """The decision from memory, starting nothing. A result that is being renewed still counts."""
+        decision = self._with_standing(name, self._node.config.gates[name], self.peek_without_standing(name))
+        if name == VALIDATE and decision.admits and (denial := self._standing.current.validate_denial):
+            return Decision(
+                [Objection("agent", denial), *decision.objections]
+            )  # a load's error is not stored
+        return decision
+
+    def peek_without_standing(self, name: str) -> Decision:
+        """What the drain controller works from."""
         return self._decide(
             name, self._node.config.gates[name], None, exclusive.stuck_load(self._node.leases)
         )
 
+    async def _wait_for_validate(self, request: _Request) -> None:
+        """A job that arrives while the node is proving itself is better kept waiting than turned away."""
+        kept = request.gate.budget_seconds * _RENEWAL_SHARE
+        while self._standing.validating and request.seconds_left() > kept:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+
     async def _stop_load(self, request: _Request, may_disturb: bool) -> None:
         """This comes first, since the load may have suspended checks that must be renewed."""
         if may_disturb:
-            patience = request.gate.budget_seconds * (1 - _RENEWAL_SHARE)
+            patience = request.seconds_left() - request.gate.budget_seconds * _RENEWAL_SHARE
             request.stuck_load = await exclusive.preempt(self._node.leases, request.run.job, patience)
         else:
             request.stuck_load = exclusive.stuck_load(self._node.leases)
@@ -138,7 +165,8 @@ class Gates:
         """Loading a GPU that the passive checks know to be bad teaches nothing."""
         if not request.gate.run or request.stuck_load:
             return False
-        return self._decide(request.name, request.gate, request.ran, None, passive_only=True).admits
+        passive = self._decide(request.name, request.gate, request.ran, None, passive_only=True)
+        return self._with_standing(request.name, request.gate, passive).admits
 
     async def _run_active(self, request: _Request) -> None:
         for name in request.gate.run:  # one load at a time
@@ -194,8 +222,18 @@ class Gates:
             checks,
             uptime=now.uptime,
             enforce=self._node.config.agent.enforce,
-            guarded=frozenset() if gate.afresh else self._overrides.guarded_markers(now),
             holds=[*holds, stuck_load] if stuck_load else holds,
+        )
+
+    def _with_standing(self, name: str, gate: GateTable, decision: Decision) -> Decision:
+        now, enforce = self._node.clock.now(), self._node.config.agent.enforce
+        return policy.with_standing(
+            decision,
+            self._standing.current,
+            now,
+            guard=not gate.afresh,
+            debts=name != VALIDATE,
+            enforce=enforce,
         )
 
     def _lack_of_result(
@@ -226,6 +264,7 @@ class Gates:
             GateAnswered(
                 gate=answer.gate,
                 admits=answer.decision.admits,
+                acted=act,
                 run_id=answer.run_id,
                 job=job,
                 check=first.check if first else "",

@@ -115,9 +115,8 @@ class Operators:
             await self.resume(Action("healthctl", "its time is up"))
 
     async def _clear_node(self, action: Action) -> Receipt:
+        """The drain controller hears of the action, and forgets the drains, reboots and a `validate` owed."""
         store = self._node.store
-        self._overrides.repeat_offender = ""
-        store.put(keys.DRAIN_HISTORY, None)
         of_checks = {key for spec in self._node.config.checks.values() for key in keys.of_check(spec.key)}
         for key in set(store.undecodable()) - of_checks:
             store.drop_undecodable(key)

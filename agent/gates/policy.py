@@ -1,10 +1,13 @@
-"""The one pure function that turns results into `admit` or `deny`, for every caller."""
+"""The pure functions that turn results and the node's standing into `admit` or `deny`, for every caller."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
+from agent.clock import Moment
 from agent.config.schema import GateTable
+from agent.reasons import OWED, REPEAT_OFFENDER
+from agent.state.standing import GUARD_SECONDS, Standing, cause_of
 from checks import Finding
 
 
@@ -55,6 +58,15 @@ class Objection(Struct, frozen=True):
     finding: Finding
     waived: str = ""  # why it does not deny: observe_only, silenced, grace or fleet_guard
 
+    @property
+    def text(self) -> str:
+        """All checks share the runner's errors, so those name their check, for the fleet guard to count by."""
+        return self.tagged if self.finding.status == "error" and self.check != "agent" else str(self.finding)
+
+    @property
+    def tagged(self) -> str:
+        return f"{self.finding.marker}: check {self.check}: {self.finding.detail}"
+
 
 class Decision(Struct, frozen=True):
     objections: list[Objection]  # the weightiest first
@@ -74,7 +86,6 @@ def decide(
     *,
     uptime: float,
     enforce: bool = True,
-    guarded: frozenset[str] = frozenset(),
     holds: Iterable[Finding] = (),
 ) -> Decision:
     """Among findings of equal weight, the order of `entries` holds."""
@@ -86,11 +97,45 @@ def decide(
                 waived = "observe_only"
             elif entry.silenced:
                 waived = "silenced"
-            elif grace.covers(finding, gate, uptime):
-                waived = "grace"
             else:
-                waived = "fleet_guard" if finding.marker in guarded else ""
+                waived = "grace" if grace.covers(finding, gate, uptime) else ""
             objections.append(Objection(entry.name, finding, waived))
     objections.sort(key=lambda o: (o.finding.status != "fail", o.finding.scope != "node"))
     held = [Objection("agent", finding, "" if enforce else "observe_only") for finding in holds]
     return Decision([*held, *objections])
+
+
+def with_standing(
+    decision: Decision, standing: Standing, now: Moment, *, guard: bool, debts: bool, enforce: bool
+) -> Decision:
+    """Add what the node's past says. `guard` applies the fleet guard, and `debts` a `validate` that is owed."""
+    objections, waived = decision.objections, "" if enforce else "observe_only"
+    if guard and standing.counts:
+        objections = under_guard(decision, guarded(standing, now)).objections
+    if standing.repeat_offender:
+        objections = [Objection("agent", REPEAT_OFFENDER("", standing.repeat_offender), waived), *objections]
+    # Any other denial says more, and must go before `validate` can admit.
+    if debts and standing.owes_validate and all(objection.waived for objection in objections):
+        objections = [Objection("agent", owed(standing), waived), *objections]
+    return Decision(objections)
+
+
+def guarded(standing: Standing, now: Moment) -> set[tuple[str, str]]:
+    """Each check and cause for which the fleet guard has tripped."""
+    return {(c.check, c.cause) for c in standing.counts if c.tripped and now.since(c.at) < GUARD_SECONDS}
+
+
+def under_guard(decision: Decision, tripped: Collection[tuple[str, str]]) -> Decision:
+    return Decision(
+        [
+            structs.replace(o, waived="fleet_guard")
+            if not o.waived and (o.check, cause_of(o.finding.marker)) in tripped
+            else o
+            for o in decision.objections
+        ]
+    )
+
+
+def owed(standing: Standing) -> Finding:
+    last = f"; it last denied: {standing.validate_denial}" if standing.validate_denial else ""
+    return OWED("", f"validate has not admitted since {standing.owes_validate}{last}")

@@ -10,21 +10,30 @@ from agent.engine import results
 from agent.engine.monitor import Monitor
 from agent.engine.node import Node
 from agent.engine.results import Report, Result
+from agent.gates import policy, slurm_report
 from agent.gates.gates import Answer
 from agent.gates.holds import Holds
 from agent.gates.notices import Notices
-from agent.reasons import FLEET_GUARD
+from agent.gates.slurm_report import SlurmReport
+from agent.reasons import FLEET_GUARD, OUT_OF_SERVICE, REPEAT_OFFENDER
 from agent.state import keys
 from agent.state.overrides import Overrides
+from agent.state.standing import StoredStanding, cause_of
 from checks import Finding
 from checks.contract.findings import worst
 
 
 class Reports:
     def __init__(
-        self, node: Node, monitor: Monitor, holds: Holds, overrides: Overrides, notices: Notices
+        self,
+        node: Node,
+        monitor: Monitor,
+        holds: Holds,
+        overrides: Overrides,
+        notices: Notices,
+        standing: StoredStanding,
     ) -> None:
-        self._node, self._monitor = node, monitor
+        self._node, self._monitor, self._standing = node, monitor, standing
         self._holds, self._overrides, self._notices = holds, overrides, notices
 
     def latest(self) -> Report:
@@ -43,22 +52,46 @@ class Reports:
         }
 
     def with_warnings(self, report: Report) -> Report:
-        """For a run of all checks: the agent's warnings are added, but not what holds the gates."""
-        warnings = [finding for finding in self.agent_findings() if finding.status == "warn"]
+        """For a run of all checks: the agent's warnings are added, but not what holds the node out."""
+        warnings = [
+            finding
+            for finding in self.agent_findings()
+            if finding.status == "warn" and finding.reason != OUT_OF_SERVICE.name
+        ]
         return self._report(report.checks, warnings, report.run_id)
 
     def agent_findings(self) -> list[Finding]:
         store, now = self._node.store, self._node.clock.now()
-        guard = [
-            FLEET_GUARD(marker, f"too many nodes are drained for {marker}, so this one keeps taking jobs")
-            for marker in sorted(self._overrides.guarded_markers(now))
+        standing, slurm = self._standing.current, self.slurm()
+        of_standing = [
+            REPEAT_OFFENDER("", standing.repeat_offender) if standing.repeat_offender else None,
+            policy.owed(standing) if standing.owes_validate else None,
+            slurm.finding() if slurm else None,
+            *(self._guard_finding(check, cause) for check, cause in sorted(policy.guarded(standing, now))),
         ]
         lost = [self._holds.undecodable(key) for key in store.undecodable() if not keys.may_deny(key)]
-        return [*self._holds.findings(now), *guard, *self._notices.findings(), *store.findings(), *lost]
+        return [
+            *filter(None, of_standing),
+            *self._holds.findings(now),
+            *self._notices.findings(),
+            *store.findings(),
+            *lost,
+        ]
+
+    def slurm(self) -> SlurmReport | None:
+        standing = self._standing.current
+        return slurm_report.report(standing, self._node.config.slurm.node_name(standing.name))
 
     def silenced(self) -> list[str]:
         now = self._node.clock.now()
         return [name for name in self._node.config.checks if self._overrides.silenced(name, now)]
+
+    def _guard_finding(self, check: str, cause: str) -> Finding:
+        findings = self._monitor.latest(check).result.findings if check in self._monitor else []
+        marker = next((f.marker for f in findings if cause_of(f.marker) == cause), cause)
+        return FLEET_GUARD(
+            marker, f"too many nodes are drained for {marker} of {check}, so this one keeps taking jobs"
+        )
 
     def _report(self, found: Iterable[Result], about_agent: list[Finding], run_id: str) -> Report:
         if about_agent:

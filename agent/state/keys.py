@@ -5,8 +5,8 @@ other change of shape takes a new key, and its reader migrates the old one.
 """
 
 OVERRIDES = "overrides"  # Overrides
-EPISODE = "slurm/episode"  # Episode
-DRAIN_HISTORY = "slurm/record"  # DrainHistory
+STANDING = "slurm/standing"  # Standing
+EPISODE, DRAIN_HISTORY = "slurm/episode", "slurm/record"  # of release 0.1.0; migrated into STANDING
 FINISHED_JOBS = "jobs"  # the boot id, and the uptime at which each job ended
 RUNNING_JOBS = "jobs/running"  # the boot id, and the uptime at which each job started
 OPEN_FINDINGS = "findings"  # list[Open] by `Spec.key`
@@ -21,7 +21,7 @@ STATUS = "status/"  # the signature of the last result in history
 # Followed by another key: a copy of that fact, made when it could not be decoded.
 UNDECODABLE = "undecodable/"
 
-_MAY_DENY = (OVERRIDES, EPISODE, DRAIN_HISTORY, MEMORY, VERDICT)
+_MAY_DENY = (OVERRIDES, STANDING, EPISODE, DRAIN_HISTORY, MEMORY, VERDICT)
 
 
 def of_check(key: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""What operators and the Slurm link have laid over the checks' results."""
+"""What operators have laid over the checks' results."""
 
 import contextlib
 
@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from agent.clock import Moment, iso
-from agent.reasons import DRILL, PAUSED, REPEAT_OFFENDER
+from agent.reasons import DRILL, PAUSED
 from agent.state import keys
 from agent.state.store import Store
 from checks import Finding
@@ -25,8 +25,9 @@ class Overrides(Struct):
     silences: dict[str, Term] = {}
     pause: Term | None = None  # holds past its time, until `validate` has run
     drill: Term | None = None
+    # Release 0.1.0 kept these here. They are read only to migrate them into the node's standing.
     repeat_offender: str = ""
-    guarded: dict[str, Moment] = {}  # markers for which the fleet guard has tripped, and until when
+    guarded: dict[str, Moment] = {}
 
     @classmethod
     def read(cls, store: Store) -> "Overrides":
@@ -45,14 +46,9 @@ class Overrides(Struct):
     def silenced(self, name: str, now: Moment) -> bool:
         return name in self.silences and not now.has_passed(self.silences[name].until)
 
-    def guarded_markers(self, now: Moment) -> frozenset[str]:
-        return frozenset(marker for marker, until in self.guarded.items() if not now.has_passed(until))
-
     def holds(self, now: Moment, *, with_pause: bool = True) -> list[Finding]:
         """What closes every gate, whatever the checks say."""
         holds = []
-        if self.repeat_offender:
-            holds.append(REPEAT_OFFENDER("", self.repeat_offender))
         if self.pause and with_pause:
             holds.append(PAUSED("", f"paused {self.pause}"))
         if self.drill and not now.has_passed(self.drill.until):

@@ -70,6 +70,10 @@ class Store:
             self._discard_copy(key)  # another version could not read it, and we can
         return value
 
+    def changed(self, key: str) -> bool:
+        """Whether the fact differs from what is on disk."""
+        return key in self._dirty
+
     def undecodable(self) -> list[str]:
         """The keys of facts that could not be decoded. A copy of each is kept until it is dropped."""
         return sorted(self._undecodable)

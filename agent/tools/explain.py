@@ -13,15 +13,6 @@ from checks import Code, Reason
 from checks.catalog import ALIASES, built_in, built_in_types
 
 _MARKER = re.compile(r"(\w*)\[(\w+)\]")
-# The prolog's own word, for when no part of healthctl can run.
-_AGENT_DOWN = Reason(
-    "AGENT_DOWN",
-    "PROLOG",
-    "The prolog reached neither the agent nor healthctl gate prolog --local. Slurm shows it as hc: AGENT_DOWN.",
-    "Run systemctl status healthctl. With [slurm] manage, the agent lifts this drain once it is back.",
-    "error",
-    "agent",
-)
 
 
 class Section(Struct):
@@ -46,7 +37,7 @@ def sections(*, with_plugins: bool = True) -> list[Section]:
         for name, c in checks.items()
     ]
     own = _section("agent", "The agent itself, its runner and its operators.", reasons.CODES)
-    own.reasons.append(_AGENT_DOWN)
+    own.reasons.append(reasons.AGENT_DOWN)
     return [*found, own, _section("doctor", "The installation, as healthctl doctor finds it.", (INSTALL,))]
 
 

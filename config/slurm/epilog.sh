@@ -8,5 +8,5 @@ PATH=${PATH:+$PATH:}/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 [ -r /etc/default/healthctl ] && . /etc/default/healthctl
 
 curl -q -s --noproxy '*' -m 5 --unix-socket "${HEALTHCTL_SOCKET:-/run/healthctl/agent.sock}" -X POST \
-    "http://localhost/v1/epilog?job=${SLURM_JOB_ID:-}" </dev/null >/dev/null 2>&1
+    "http://localhost/v1/epilog?job=${SLURM_JOB_ID:-}&node=${SLURMD_NODENAME:-}" </dev/null >/dev/null 2>&1
 exit 0

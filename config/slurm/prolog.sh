@@ -13,7 +13,7 @@ export PATH
 : "${HEALTHCTL_SOCKET:=/run/healthctl/agent.sock}" "${HEALTHCTL_TIMEOUT:=20}"
 
 answer=$(curl -q -s --noproxy '*' -m "$HEALTHCTL_TIMEOUT" --unix-socket "$HEALTHCTL_SOCKET" -X POST \
-    "http://localhost/gate/prolog?job=${SLURM_JOB_ID:-}" 2>/dev/null)
+    "http://localhost/gate/prolog?job=${SLURM_JOB_ID:-}&node=${SLURMD_NODENAME:-}" 2>/dev/null)
 asked=$?
 [ "$answer" = ADMIT ] && exit 0
 
@@ -40,36 +40,88 @@ denied() {
     [ "${answer#DENY }" != "$answer" ]
 }
 
-# Whether the last word of the config's files is `enforce = false` under [agent].
-observing_only() {
+# setting TABLE KEY: the value that the config's files give last, for when no Python runs.
+setting() {
     for file in "$config" "${config%/*}"/conf.d/*.toml; do
-        [ -r "$file" ] && echo '[]' && tr -d '\000\376\377\357\273\277' <"$file" && echo
-    done | tr -d ' \t\r"'"'" | awk '
-        { sub(/#.*/, "") }
-        /^\[/ { table = $0; next }
-        (table == "[agent]" && /^enforce=/) || (table == "[]" && /^agent(\.|=.*[{,])enforce=/) {
-            observing = /enforce=false/
+        [ -r "$file" ] && echo '[]' && LC_ALL=C tr -d '\000\r' <"$file" && echo
+    done | LC_ALL=C awk -v wanted="$1" -v key="$2" -v quotes="[\"']" '
+        { sub(/^[\357\273\277\376\377]+/, ""); sub(/(^|[ \t])#.*/, ""); gsub(quotes, "") }
+        { gsub(/[ \t]*=[ \t]*/, "="); gsub(/^[ \t]+|[ \t]+$/, ""); bare = $0; gsub(/[ \t]/, "", bare) }
+        /^\[/ { table = bare; next }
+        (table == "[" wanted "]" && bare ~ "^" key "=") || (table == "[]" && bare ~ "^" wanted "(\\.|=.*[{,])" key "=") {
+            value = substr($0, index($0, key "=") + length(key) + 1)
+            sub(/[ \t]*[,}#].*/, "", value)
         }
-        END { exit !observing }'
+        END { print value }'
+}
+
+# Whether the fleet guard's share of the nodes like this one went out for AGENT_DOWN before it did.
+# agent/drain/guard.py has the same rule.
+too_many_down() {
+    SLURM_TIME_FORMAT=%s within 10 sinfo --all --noheader --Node --format='%N %R %T|%H|%E' | awk -F '|' \
+        -v me="$node" -v among="$(setting slurm guard_among)" \
+        -v share="$(setting slurm max_drained_fraction)" -v least="$(setting slurm min_drained_nodes)" '
+        NF < 3 { next }
+        { split($1, word, " "); name = word[1]; member[name, word[2]] = nodes[name] = 1 }
+        name == me && among != "cluster" { mine[word[2]] = 1 }
+        word[3] ~ /^(drain|down|fail)/ && $3 ~ /^hc: AGENT_DOWN/ { out[name] = $2 + 0 }
+        END {
+            for (name in nodes) {
+                like = 1
+                for (partition in mine) if (!((name, partition) in member)) like = 0
+                size += like
+                if (like && (name in out) && name != me)
+                    before += !(me in out) || out[name] < out[me] || (out[name] == out[me] && name < me)
+            }
+            exit !(before >= (least == "" ? 3 : least + 0) && before >= (share == "" ? 0.25 : share) * size - 1e-9)
+        }'
+}
+
+# A broken install is on every node at once. The agent leaves a mark on a node that has a fault of its own.
+guard_admits() {
+    [ -e "$state_dir/unfit" ] && return 1
+    [ -n "$(find "$state_dir/guard-tripped" -mmin -5 2>/dev/null)" ] && return
+    too_many_down || return 1
+    touch "$state_dir/guard-tripped" 2>/dev/null
+    echo "hc: AGENT_DOWN, but so are too many other nodes; the job may start" >&2
 }
 
 # 127: no curl on this node. Then healthctl itself asks the agent.
 [ "$asked" = 127 ] && ask
 denied || ask --local
+state_dir=
 if ! denied; then
-    observing_only && exit 0
+    [ "$(setting agent enforce)" = false ] && exit 0
+    state_dir=$(setting paths state_dir)
+    : "${state_dir:=/var/lib/healthctl}"
+    guard_admits && exit 0
     answer="DENY AGENT_DOWN: neither the agent nor healthctl gate prolog --local gave an answer"
+    # By this note the agent will know that a bare "Prolog error" is ours.
+    (mkdir -p "$state_dir/fallback" &&
+        printf '{"at": %s, "job": "%s"}' "$(date +%s)" "${SLURM_JOB_ID:-}" >"$state_dir/fallback/shell.json") 2>/dev/null
 fi
 
 reason=$(printf 'hc: %s' "${answer#DENY }" | head -n 1 | LC_ALL=C tr -c ' !#-{}~\n' '?' | cut -b 1-200)
-echo "$reason" >&2
+printf '%s\n' "$reason" >&2
 
 # scontrol overwrites any reason, so look first, and write nothing if the state cannot be read.
-# Exiting non-zero drains the node in any case, as "Prolog error" if it has no reason.
+# Exiting non-zero drains the node in any case, as "Prolog error" if it was in service.
 shown=$(within 12 scontrol --all show node "$node")
-case $shown in *State=*) ;; *) exit 1 ;; esac
-case $shown in *REBOOT_*) exit 1 ;; esac
-case $(printf '%s\n' "$shown" | sed -n 's/^   Reason=//p') in
-"" | "hc: "*) within 12 scontrol update NodeName="$node" State=DRAIN Reason="$reason" ;;
+state=$(printf '%s\n' "$shown" | sed -n 's/^ *State=\([^ ]*\).*/\1/p')
+case $state in
+"" | *REBOOT_*) exit 1 ;;
+*DRAIN* | *DOWN* | *FAIL*) # Only then is the reason current: Slurm 23.11 to 25.11 can keep an old one.
+    case $(printf '%s\n' "$shown" | sed -n 's/^   Reason=//p') in
+    "" | "hc: "*) case $reason in "hc: VALIDATION"* | "hc: AGENT_DOWN"*) exit 1 ;; esac ;; # these say less
+    *) exit 1 ;;
+    esac
+    ;;
 esac
+within 12 scontrol update NodeName="$node" State=DRAIN Reason="$reason"
+
+# The nodes of one large job all count zero and drain. Those past the limit find that out by counting again.
+if [ -n "$state_dir" ] && [ "${state#*DRAIN}" = "$state" ] && sleep 2 && guard_admits; then
+    within 12 scontrol update NodeName="$node" State=UNDRAIN "Reason= "
+    exit 0
+fi
 exit 1

@@ -29,10 +29,10 @@ def latest_report(config_file: str | None) -> "Any":
             raise unreachable from None
 
 
-def perform(config_file: str | None, route: str, body: object, work: "Work") -> "Any":
+def perform(config_file: str | None, route: str, body: object, work: "Work", *, query: str = "") -> "Any":
     """Post to `/v1/ROUTE`. With no agent running, do its `work` here, on the stored state."""
     try:
-        return client.post(config_file, f"/v1/{route}", body)
+        return client.post(config_file, f"/v1/{route}{query}", body)
     except client.UnreachableError as error:
         # Anyone else would act on a state of their own, which knows nothing of the node's faults.
         if isinstance(error, client.ForbiddenError) or (os.geteuid() and os.path.exists(SYSTEM_SOCKET)):

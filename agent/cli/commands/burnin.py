@@ -44,7 +44,6 @@ def run(arguments: argparse.Namespace) -> int:
     from agent.config.files import SYSTEM_SOCKET, user_runtime_folder
     from agent.daemon import local
     from agent.daemon.parts import Parts
-    from agent.drain.slurm import node_name
     from agent.engine.configuration import read_config
     from agent.tools.burnin import views
     from agent.tools.burnin.plan import plan
@@ -64,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
         and config.paths.runtime == user_runtime_folder()
     ):
         raise UsageError("only root may run a burn-in on this node")
-    node = arguments.node or node_name(config.slurm)
+    node = arguments.node or config.slurm.node_name()
     if not re.fullmatch(r"\w[\w.-]{0,127}", node):
         raise UsageError(f"{node!r} is not a node's name")
     output = os.path.abspath(arguments.output)

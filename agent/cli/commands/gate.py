@@ -56,6 +56,15 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 async def _ask_here(parts: "Parts", name: str, job: str | None) -> object:
+    from agent.config.schema import PROLOG
+    from agent.drain import fallback
+
     if name not in (names := parts.node.config.gates):
         raise UsageError(f"no gate named {name}; there are: {', '.join(names)}")
-    return parts.reports.of_gate(await parts.gates.ask(name, act=True, job=job))
+    answer = await parts.gates.ask(name, act=True, job=job)
+    if job and name == PROLOG:
+        try:
+            fallback.leave_note(parts.node.store, parts.node.config, answer, job)
+        except OSError as error:
+            display.complain(f"cannot leave the agent a note of this answer: {error}")
+    return parts.reports.of_gate(answer)

@@ -5,6 +5,8 @@ could not be asked.
 """
 
 import argparse
+import os
+from urllib.parse import quote
 
 from agent import display
 from agent.cli.arguments import add_config, add_json
@@ -19,7 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    step = _agent.perform(arguments.config, "slurm/sync", None, lambda parts: parts.link.step())
+    name = os.environ.get("SLURMD_NODENAME", "")
+    step = _agent.perform(
+        arguments.config,
+        "slurm/sync",
+        None,
+        lambda parts: parts.link.sync(name),
+        query=f"?node={quote(name)}",
+    )
     if arguments.json:
         display.print_json(step)
     else:

@@ -20,7 +20,7 @@ from agent.engine import on_demand
 from agent.engine.context import Run
 from agent.engine.results import Record, Report
 from agent.errors import UsageError
-from agent.events.kinds import HoldsChanged, JobEnded, Progress
+from agent.events.kinds import HoldsChanged, HookCalled, JobEnded, Progress
 from agent.gates.operators import Action
 from agent.state.entries import Query
 from agent.tasks import Tasks
@@ -34,6 +34,7 @@ Handler = Callable[[BaseRequest], Awaitable[StreamResponse]]
 log = logging.getLogger(__name__)
 
 _JOB = re.compile(r"[\w.+-]{1,64}", re.ASCII)
+_NODE = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 _HEARTBEAT_SECONDS = 1.0
 _ACTIONS = ("clear", "silence", "drill", "pause", "resume")
 
@@ -149,6 +150,8 @@ class Routes:
         if name not in self._node.config.gates:
             return line(f"no gate named {name}; there are: {', '.join(self._node.config.gates)}", 404)
         job, accept = _job(request) if act else None, request.headers.get("Accept", "")
+        if act and (node := _node_name(request)):
+            self._node.events.publish(HookCalled(node))
         if act and "application/x-ndjson" in accept:
             return await self.stream(request, self._gate_json(name, job), set(self._node.config.checks))
         answer = await self._gates.ask(name, act=act, job=job)
@@ -170,6 +173,7 @@ class Routes:
         gates = {
             "gates": {name: "admit" if decision.admits else "deny" for name, decision in decisions.items()},
             "objections": {name: decision.objections for name, decision in decisions.items()},
+            "slurm": self._reports.slurm(),
         }
         return json(
             msgspec.structs.asdict(self._reports.latest()) | gates | {"raised": self._findings.raised()}
@@ -203,11 +207,13 @@ class Routes:
         return json({"result": "ok"})
 
     async def _epilog(self, request: BaseRequest) -> Response:
+        if node := _node_name(request):
+            self._node.events.publish(HookCalled(node))
         self._node.events.publish(JobEnded(_job(request)))
         return line("ok")
 
     async def _sync(self, request: BaseRequest) -> StreamResponse:
-        return await self.stream(request, self._link.step(), set())
+        return await self.stream(request, self._link.sync(_node_name(request)), set())
 
     async def _history(self, request: BaseRequest) -> StreamResponse:
         return await self.stream(request, self._node.store.history(await body(request, Query)), set())
@@ -246,3 +252,9 @@ def _job(request: BaseRequest) -> str | None:
     if job and not _JOB.fullmatch(job):
         raise UsageError("job must be a Slurm job id")
     return job or None
+
+
+def _node_name(request: BaseRequest) -> str:
+    """A name that cannot be Slurm's is ignored, since the hook that gave it still needs its answer."""
+    name = request.query.get("node", "")
+    return name if _NODE.fullmatch(name) else ""

@@ -12,6 +12,7 @@ from agent.errors import UsageError
 from agent.gates import policy
 from agent.gates.gates import active_findings
 from agent.gates.policy import CheckFindings, Objection
+from agent.state.standing import cause_of
 from agent.tools.snapshots import settings
 from agent.tools.snapshots.file import Evidence, Snapshot
 from checks import NO_RESULT, Case, Finding, Status
@@ -79,9 +80,10 @@ def replay(
         ],
         uptime=0,
         enforce=config.agent.enforce,
-        guarded=frozenset(f.subject for f in snapshot.agent_findings if f.marker == "AGENT[FLEET_GUARD]"),
         holds=[objection.finding for objection in then if objection.check == "agent"],
     )
+    tripped = {(o.check, cause_of(o.finding.marker)) for o in then if o.waived == "fleet_guard"}
+    decision = policy.under_guard(decision, tripped)
     unknown = {name for name, each in judged.items() if each.unknown}
     certain = [objection for objection in decision.denials if objection.check not in unknown]
     remarks = [each.remark for each in judged.values() if each.remark]

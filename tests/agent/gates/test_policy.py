@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from agent.config.schema import GateTable
-from agent.gates.policy import CheckFindings, Grace, decide
+from agent.gates.policy import CheckFindings, Grace, decide, under_guard
 from agent.reasons import DRILL
 from checks import TIMEOUT, Reason
 
@@ -45,9 +45,14 @@ def test_an_error_does_not_reopen_what_an_outage_closed():
     assert not admits((0, []), (1, [OUTAGE]), (70, [ERROR]))
 
 
-def test_the_fleet_guard_admits_even_an_unverified_node_but_only_for_its_marker():
-    assert admits((0, [ERROR]), guarded=frozenset([ERROR.marker]))
-    assert not admits((0, [ERROR, FAIL]), guarded=frozenset([ERROR.marker]))
+def test_the_fleet_guard_admits_even_an_unverified_node_but_only_for_its_check_and_cause():
+    def guarded(name, *findings):
+        decision = decide(GATE, [CheckFindings(name, findings)], uptime=0)
+        return under_guard(decision, {("x", "CHECK_ERROR")}).admits
+
+    assert guarded("x", ERROR)
+    assert not guarded("x", ERROR, FAIL)
+    assert not guarded("y", ERROR)
 
 
 def test_a_drill_denies_unless_the_agent_only_observes():

@@ -8,7 +8,7 @@ from unittest import mock
 
 import msgspec
 
-from agent.drain import plan, slurm
+from agent.drain import reasons, slurm
 from agent.errors import UsageError
 from agent.tools.doctor import site, slurm_settings, units
 from agent.tools.fleet import targets
@@ -68,14 +68,21 @@ def benchmark_output(data):
 
 @target(
     "NodeName=n1\n   State=IDLE+DRAIN* ThreadsPerCore=1\n   Reason=hc: A[B]: c [root@1700000000]\n",
-    "n1|1700000000|hc: A[B]: c\nn2|Unknown|none\n",
+    "n1 gpu drained|1700000000|hc: A[B]: c\nn2 gpu idle|Unknown|none\n",
+    "PartitionName=gpu AllocNodes=ALL Nodes=n[1-2] TotalNodes=2\n",
     "Prolog[0]               = /etc/a\nHealthCheckInterval = 300 sec\n",
     "Id=a.service\nEnvironment=A=1\nexport B='2 3'\n",
 )
 def slurm_and_systemd(data):
     with contextlib.suppress(slurm.SlurmError):
-        plan.marker_in(slurm.parse_node(text(data)).reason)
-    for parse in (slurm.parse_fleet, slurm_settings.parse_config, units.parse, site.parse_environment):
+        reasons.marker_in(slurm.parse_node(text(data)).reason)
+    for parse in (
+        slurm.parse_listing,
+        slurm.parse_partitions,
+        slurm_settings.parse_config,
+        units.parse,
+        site.parse_environment,
+    ):
         parse(text(data))
     cluster = types.SimpleNamespace(slurm_settings=slurm_settings.parse_config(text(data)))
     for key in cluster.slurm_settings:

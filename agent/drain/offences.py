@@ -1,0 +1,98 @@
+"""Counting drains toward REPEAT_OFFENDER, and allowing a reboot. A part of the controller, and as pure."""
+
+import math
+
+from msgspec import structs
+
+from agent.clock import Moment
+from agent.drain import debts
+from agent.drain.messages import Observation, PeersRead
+from agent.events.kinds import DrainCounted
+from agent.gates.policy import Objection
+from agent.state.standing import Doubt, Standing
+from agent.text import DRAIN_PREFIX, span
+
+# Seconds after a drain at which to look at the neighbours. The second is past their next run of a check.
+_LOOKS = (2.0, 40.0)
+_SAME_TIME_SECONDS = 90.0
+_MOST_FAILED_LOOKS = 3
+_REMEMBERED_REBOOTS = 200
+
+
+def count_drain(state: Standing, seen: Observation, now: Moment) -> list[DrainCounted]:
+    """The drain counts at once, and is taken back if the neighbours turn out to have had the same fault."""
+    found = next(((check, fault.finding) for check, fault in state.faults.items() if fault.counts), None)
+    if not (found and state.episode) or state.episode.counted:
+        return []
+    slurm, finding = seen.slurm, found[1]
+    state.episode = structs.replace(state.episode, counted=True)
+    state.drains = (*(at for at in state.drains if now.since(at) < slurm.drain_window_seconds), now)
+    if not state.repeat_offender:
+        state.doubt = Doubt(finding.marker, now)
+        if len(state.drains) >= slurm.max_drains:
+            often = f"{len(state.drains)} times in {span(slurm.drain_window_seconds)}"
+            state.repeat_offender = f"drained {often}, last for {finding}"
+    return [DrainCounted(*found)]
+
+
+def seconds_to_next_look(state: Standing, now: Moment) -> float:
+    return _LOOKS[state.doubt.looks] - now.since(state.doubt.at) if state.doubt else math.inf
+
+
+def note_neighbours(state: Standing, seen: Observation, peers: PeersRead, now: Moment) -> None:
+    if not (doubt := state.doubt):
+        return
+    # By Slurm's clock where it gave our own drain's time.
+    ours = (state.seen.reason_at if state.seen and state.ours else None) or doubt.at.wall
+    shared = any(
+        # A neighbour that became a repeat offender has the marker further on in its reason.
+        node.is_out and node.reason.startswith(DRAIN_PREFIX) and doubt.marker in node.reason
+        for name, node in peers.nodes.items()
+        if name != seen.name and abs((node.reason_at or 0) - ours) <= _SAME_TIME_SECONDS
+    )
+    if shared:
+        state.drains, state.repeat_offender = tuple(at for at in state.drains if at != doubt.at), ""
+    looks = sum(now.since(doubt.at) >= after for after in _LOOKS)
+    # A look that came early was the last before a return.
+    is_last = shared or looks == len(_LOOKS) or looks == doubt.looks
+    state.doubt = None if is_last else structs.replace(doubt, looks=looks)
+
+
+def note_failed_look(state: Standing) -> None:
+    """A listing that always fails must not keep the node out."""
+    if doubt := state.doubt:
+        failed = doubt.failed_looks + 1
+        state.doubt = structs.replace(doubt, failed_looks=failed) if failed < _MOST_FAILED_LOOKS else None
+
+
+def wants_reboot(state: Standing, denials: list[Objection]) -> bool:
+    # Not for a part that must be replaced anyway, nor while an operator is at work.
+    if any(o.finding.repair == "replace" or o.check == "agent" for o in denials):
+        return False
+    faults = _resettable(denials)
+    return bool(faults and state.episode and not state.episode.rebooted) and set(faults).isdisjoint(
+        state.rebooted_for
+    )
+
+
+def note_reboot(state: Standing, denials: list[Objection]) -> None:
+    assert state.episode
+    state.rebooted_for = (*state.rebooted_for, *_resettable(denials))[-_REMEMBERED_REBOOTS:]
+    state.episode = structs.replace(state.episode, rebooted=True)
+    state.faults = {
+        check: structs.replace(fault, needs_validate=True) for check, fault in state.faults.items()
+    }
+
+
+def take_back_reboot(state: Standing, denials: list[Objection]) -> None:
+    faults = _resettable(denials)
+    state.rebooted_for = tuple(name for name in state.rebooted_for if name not in faults)
+    state.episode = state.episode and structs.replace(state.episode, rebooted=False)
+
+
+def _resettable(denials: list[Objection]) -> list[str]:
+    return [
+        debts.name_of(o.finding)
+        for o in denials
+        if o.finding.status == "fail" and o.finding.repair == "reset"
+    ]
