@@ -156,7 +156,7 @@ def _bring_look_forward(state: Standing, seen: Observation, now: Moment) -> None
     if gist == state.gist:
         return
     state.gist = gist
-    if state.unreachable:
+    if state.unreachable or isinstance(seen.news, m.NodeRead | m.Updated):  # those plan the next look
         return
     in_a_hurry = state.episode and (state.episode.resumed or policy.guarded(state, now) or not seen.enforce)
     if open_since is not None and not in_a_hurry:
@@ -229,7 +229,7 @@ def _note_update(state: Standing, seen: Observation, update: m.Update, now: Mome
     if update.move == "drain":
         state.seen = NodeState(node.flags | {"DRAIN"}, update.why, now.wall, node.partitions)
         state.ours, state.episode = True, state.episode or Episode()
-        guard.note_out(state, state.seen, now)
+        guard.note_out(state, state.seen, now, anew=True)
         actions += offences.count_drain(state, seen, now)
         state.why = f"it is drained for {marker_in(update.why)}"
     elif update.move != "reboot":

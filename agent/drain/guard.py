@@ -90,13 +90,16 @@ def note_counts(state: Standing, seen: Observation, peers: PeersRead, now: Momen
     return events
 
 
-def note_out(state: Standing, node: NodeState, now: Moment) -> None:
-    """The node is out, by our call or by the prolog's. A count from before that must be repeated."""
+def note_out(state: Standing, node: NodeState, now: Moment, *, anew: bool = False) -> None:
+    """The node is out, by our call or by the prolog's. A count from before that must be repeated.
+
+    `anew` says that its reason has a new time, and so a new place in the order.
+    """
     counts = []
     for count in state.counts:
         if not is_out_for(node, count.check, count.cause):
             count = structs.replace(count, out_since=None)
-        elif not (count.tripped or count.out_since):
+        elif not count.tripped and (anew or not count.out_since):
             wait = now.since(count.at) + (_SETTLING_SECONDS if count.sampled else 1.0)
             count = structs.replace(count, next_after=wait, out_since=now)
         counts.append(count)

@@ -5,12 +5,11 @@ from msgspec import Struct
 from agent.clock import Moment
 from agent.drain import guard, offences
 from agent.drain.messages import Move, Observation
-from agent.drain.reasons import is_out_for, marker_in
+from agent.drain.reasons import check_in, is_out_for, marker_in, reason_for
 from agent.gates import policy
 from agent.gates.policy import Objection
 from agent.reasons import OWED
 from agent.state.standing import NodeState, Obstacle, Standing
-from agent.text import drain_reason
 
 _POWER_REQUESTS = ("POWER_DOWN", "POWERING_DOWN", "POWERED_DOWN")
 
@@ -65,9 +64,13 @@ def _hands_off(
 
 def _keep_out(state: Standing, seen: Observation, denials: list[Objection], node: NodeState) -> Plan:
     first = denials[0]
-    if "DRAIN" not in node.flags or _reason_is_outdated(state, first, node):
-        tagged = guard.key_of(first) in guard.excusable(state, seen)
-        return Plan("drain", drain_reason(first.tagged if tagged else first.text))
+    check = first.check if guard.key_of(first) in guard.excusable(state, seen) else ""
+    if (
+        "DRAIN" not in node.flags
+        or _reason_is_outdated(state, first, node)
+        or (check and not check_in(node.reason))
+    ):
+        return Plan("drain", reason_for(first.finding, check))
     if seen.slurm.reboot and offences.wants_reboot(state, denials) and _is_idle(node):
         return Plan("reboot", first.finding.marker)
     if not is_debt(first):

@@ -41,7 +41,7 @@ class Answer(Struct, frozen=True):
 
     @property
     def reason(self) -> str | None:
-        return None if self.decision.admits else self.decision.denials[0].text
+        return None if self.decision.admits else str(self.decision.denials[0].finding)
 
 
 class _Request(Struct):

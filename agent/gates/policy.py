@@ -58,15 +58,6 @@ class Objection(Struct, frozen=True):
     finding: Finding
     waived: str = ""  # why it does not deny: observe_only, silenced, grace or fleet_guard
 
-    @property
-    def text(self) -> str:
-        """All checks share the runner's errors, so those name their check, for the fleet guard to count by."""
-        return self.tagged if self.finding.status == "error" and self.check != "agent" else str(self.finding)
-
-    @property
-    def tagged(self) -> str:
-        return f"{self.finding.marker}: check {self.check}: {self.finding.detail}"
-
 
 class Decision(Struct, frozen=True):
     objections: list[Objection]  # the weightiest first

@@ -103,6 +103,7 @@ fi
 
 reason=$(printf 'hc: %s' "${answer#DENY }" | head -n 1 | LC_ALL=C tr -c ' !#-{}~\n' '?' | cut -b 1-200)
 printf '%s\n' "$reason" >&2
+marker=${reason#hc: }
 
 # scontrol overwrites any reason, so look first, and write nothing if the state cannot be read.
 # Exiting non-zero drains the node in any case, as "Prolog error" if it was in service.
@@ -112,6 +113,7 @@ case $state in
 "" | *REBOOT_*) exit 1 ;;
 *DRAIN* | *DOWN* | *FAIL*) # Only then is the reason current: Slurm 23.11 to 25.11 can keep an old one.
     case $(printf '%s\n' "$shown" | sed -n 's/^   Reason=//p') in
+    "hc: ${marker%%:*}:"*) exit 1 ;; # its time is the node's place in the fleet guard's order
     "" | "hc: "*) case $reason in "hc: VALIDATION"* | "hc: AGENT_DOWN"*) exit 1 ;; esac ;; # these say less
     *) exit 1 ;;
     esac

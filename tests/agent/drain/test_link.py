@@ -53,7 +53,7 @@ def test_the_fleet_guard_does_not_return_a_node_that_had_a_gpu_fault(node):
     gpu.do("raise")
     node.check("gpu")
     show(node, "hc: CHECK_ERROR[CRASHED]: everywhere")
-    assert node.healthctl("slurm", "sync").stdout.startswith("wait: validate denies")
+    assert node.healthctl("slurm", "sync").stdout.startswith("wait: it is drained for")
     assert updates(node) == ["State=DRAIN"]
 
 
