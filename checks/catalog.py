@@ -9,6 +9,7 @@ from checks.contract.check import Check
 _BUILT_IN = (
     "all_reduce",
     "command",
+    "compute",
     "dcgm",
     "disk",
     "gpu",

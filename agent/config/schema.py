@@ -125,6 +125,7 @@ class Spec(Struct, frozen=True):
     unloadable: bool = (
         False  # a plugin that could not be imported, so that it is not even known if it is active
     )
+    in_every_gate: bool = True  # that lists no checks
 
     ignored: tuple[str, ...] = ()  # subjects whose findings count for nothing
 
@@ -155,5 +156,6 @@ class Config(Struct, frozen=True):
         return [spec for spec in self.checks.values() if not spec.check.active]
 
     def covered_by(self, gate: GateTable) -> list[Spec]:
-        names = self.checks if gate.checks is None else {*gate.checks, *gate.run}
+        unlisted = [name for name, spec in self.checks.items() if spec.in_every_gate]
+        names = {*(unlisted if gate.checks is None else gate.checks), *gate.run}
         return [spec for spec in self.checks.values() if spec.name in names]

@@ -59,7 +59,8 @@ def _pair(key: str, value: Any) -> str:
 def _table(spec: Spec) -> dict[str, Any]:
     shared = {
         "type": spec.type,
-        "enforce": spec.enforce,
+        # Written out, the default would put a check that is in no gate into all.
+        **({"enforce": spec.enforce} if spec.in_every_gate or not spec.enforce else {}),
         **({"required": spec.required} if spec.check.active else {}),
         "interval_seconds": spec.interval_seconds,
         "timeout_seconds": spec.timeout_seconds,

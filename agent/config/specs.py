@@ -75,6 +75,7 @@ def build_spec(
     check_severity(tables, key, shared, check)
     if shared.required and not check.active:
         tables.refuse(f"{key}.required", "applies to active checks alone; a passive one always counts")
+    opted_in = shared.required or (shared.enforce and tables.written(f"{key}.enforce"))
     return Spec(
         name,
         check_type,
@@ -90,6 +91,7 @@ def build_spec(
         unloadable,
         # A load that broke on an ignored GPU has proved nothing of the others, so its findings stand.
         ignored=() if check.active else ignored,
+        in_every_gate=opted_in or not (check.active and check.active.opt_in),
     )
 
 

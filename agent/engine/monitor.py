@@ -101,7 +101,8 @@ class Monitor:
 
     async def run_once(self, spec: Spec, run: Run) -> Record:
         """Run a check and keep nothing of it: no result, memory or watch."""
-        record, _ = await self._examine(spec, run, lambda: ())
+        record, memory = await self._examine(spec, run, lambda: ())
+        record.memory = memory
         if spec.name not in self._slots:
             self._node.watchers.forget(spec.name)
             if not record.busy:  # else the checkpoint belongs to the run that has the resource
@@ -135,7 +136,8 @@ class Monitor:
         """Take a burn-in's verdict as our own, if we have that active check with the same settings."""
         for slot in self._slots.values():
             if slot.spec.check.active and (slot.spec.key, plain(slot.spec.settings)) == (key, settings):
-                self._store_result(slot, next(self._sequence), record, None, run)
+                verdict = structs.replace(record, memory=None)
+                self._store_result(slot, next(self._sequence), verdict, record.memory, run)
 
     def close(self) -> None:
         """Kill every child, as the last thing before the loop ends: a probe cut short is no result."""

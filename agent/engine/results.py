@@ -47,6 +47,7 @@ class Record(Struct):
     samples: list[Sample] = []
     case: Case[Any, Any, Any] | None = None
     busy: bool = False  # it did not run, so it replaces no verdict
+    memory: Any = None  # the judge's, on its way from a burn-in to the agent
 
 
 class Latest(Struct, frozen=True):

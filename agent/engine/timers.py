@@ -8,6 +8,7 @@ import time
 import zlib
 from collections.abc import Callable, Collection
 
+from agent.clock import Moment
 from agent.config.schema import Spec
 from agent.engine import heap
 from agent.engine.context import Run
@@ -26,6 +27,11 @@ _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 300.0, 6 * 3600.0
 def next_due(interval: float, now: float, phase: float) -> float:
     """The next multiple of `interval` after `now`, shifted by this node's share of it."""
     return (math.floor(now / interval - phase) + 1 + phase) * interval
+
+
+def wait_for_turn(interval: float, last: float, phase: float) -> float:
+    """The seconds from an active check's last run to this node's next turn, by the wall clock that all share."""
+    return next_due(interval, last + interval / 10, phase) - last  # a run just before a turn stands for it
 
 
 class CheckTimers:
@@ -48,6 +54,7 @@ class CheckTimers:
         self._voided: set[str] = set()
         self._event_runs: collections.deque[float] = collections.deque(maxlen=_STORM_RUNS)
         self._not_before: dict[str, float] = {}
+        self._first_seen: dict[str, Moment] = {}
         self._failures: collections.Counter[str] = collections.Counter()
         self._load_is_running = False
         self._active_timer: asyncio.TimerHandle | None = None
@@ -150,9 +157,15 @@ class CheckTimers:
             return True
         if after is not None and record and _is_unwell(record):
             return now.since(record.at) >= min(_FIRST_RETRY_SECONDS, spec.interval_seconds or math.inf)
-        return bool(
-            spec.interval_seconds and (record is None or now.since(record.at) >= spec.interval_seconds)
-        )
+        if not spec.interval_seconds:
+            return False
+        if record:
+            return now.since(record.at) >= wait_for_turn(spec.interval_seconds, record.at.wall, self._phase)
+        if spec.required or not spec.check.active.opt_in:
+            return True
+        # Nothing waits for this verdict, so a new config need not load the whole fleet at once.
+        known = self._first_seen.setdefault(spec.name, now)
+        return now.since(known) >= next_due(spec.interval_seconds, known.wall, self._phase) - known.wall
 
     async def _run_active(self, name: str, is_load: bool) -> None:
         record = (await self._monitor.run([name], Run(background=True))).get(name)

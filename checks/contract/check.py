@@ -75,6 +75,7 @@ class Active(Struct, frozen=True):
     at_boot_after: tuple[str, ...] | None = None  # runs once a boot, when checks of these types admit
     suspends: tuple[str, ...] = ()  # types of passive checks that must not probe meanwhile
     validates: bool = False  # the `validate` gate runs it, unless the site lists others
+    opt_in: bool = False  # no gate covers it unless the site says so, so its first run can wait
 
 
 class Check(Struct, Generic[S, O, M], frozen=True, kw_only=True):

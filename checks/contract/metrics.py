@@ -17,6 +17,8 @@ class Metric(Struct, frozen=True, omit_defaults=True):
     better: Literal["higher", "lower"] | None = None  # a burn-in then marks only the nodes that are worse
     title: str = ""  # for a report, such as "bus bandwidth"
     unit: tuple[str, float] | None = None  # for a report, with its size in base units: ("GB/s", 1e9)
+    per: str = ""  # the label that names a part of the node, such as "gpu"; a report compares across it
+    digest: bool = False  # a hash, which a report expects to be equal wherever the other labels are
 
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name) or self.name.endswith("_total") != (self.kind == "counter"):

@@ -24,7 +24,7 @@ PCIE_REPLAYS = Metric("gpu_pcie_replays_total", "PCIe packets sent again.", "cou
 
 _HARDWARE_CAUSES = {**slowdown.HARDWARE, 0x8: "hardware_slowdown"}
 [_SOFTWARE_THERMAL] = slowdown.SOFTWARE
-_CAUSES = {**_HARDWARE_CAUSES, **slowdown.SOFTWARE, 0x4: "power_cap"}
+CLOCK_CAUSES = {**_HARDWARE_CAUSES, **slowdown.SOFTWARE, 0x4: "power_cap"}
 _HEAT = (reasons.OVERHEATED.name, reasons.HOT.name)
 _LOWEST_LIMIT = 50  # newer GPUs keep their limits as small margins, which are no temperatures
 
@@ -154,5 +154,5 @@ def samples(gpu: Gpu) -> Iterator[Sample]:
     ]
     yield from gauges(gpu, readings)
     if gpu.clock_events is not None:
-        for bit, cause in _CAUSES.items():
+        for bit, cause in CLOCK_CAUSES.items():
             yield CLOCKS_HELD(bool(gpu.clock_events & bit), gpu=gpu.address, cause=cause)

@@ -6,7 +6,7 @@ import json
 import math
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Generic
 
 import msgspec
@@ -42,9 +42,13 @@ class Program(Struct, Generic[K], frozen=True, kw_only=True):
 
 
 async def attempt(
-    context: Context, settings: RankSettings, program: Program[K], log_prefix: str = ""
+    context: Context,
+    settings: RankSettings,
+    program: Program[K],
+    log_prefix: str = "",
+    on_move: Callable[[list[K]], Awaitable[None]] | None = None,
 ) -> Attempt[K]:
-    """One run of all ranks. None is left running, and each one's log is kept."""
+    """One run of all ranks. None is left running, and each one's log is kept. `on_move` sees them at each step."""
     oom_kills, count = _oom_kills(context.paths.procfs), len(program.gpus)
     with contextlib.ExitStack() as stack:
         try:
@@ -57,7 +61,7 @@ async def attempt(
             await context.launch(command, env={**program.env, **placement(rank, count, program.visible)})
             for rank in range(count)
         ]
-        seen = await _watch(context, settings, program, children)
+        seen = await _watch(context, settings, program, children, on_move)
         # Ending one rank changes what the others do, so all are examined first.
         seen.ranks = _ranks(program, await asyncio.gather(*map(examine, children)))
         await asyncio.gather(*(child.stop() for child in children))
@@ -76,7 +80,11 @@ def _command(program: Program[Any], place: str, seconds: float) -> list[str]:
 
 
 async def _watch(
-    context: Context, settings: RankSettings, program: Program[K], children: Sequence[Child[Any]]
+    context: Context,
+    settings: RankSettings,
+    program: Program[K],
+    children: Sequence[Child[Any]],
+    on_move: Callable[[list[K]], Awaitable[None]] | None,
 ) -> Attempt[K]:
     """Until all ranks have ended, none has moved for too long, or the budget is spent."""
     start = moved = time.monotonic()
@@ -89,6 +97,8 @@ async def _watch(
         if state != last_state:
             last_state, moved = state, now
             _show(context, ranks)
+            if on_move:
+                await on_move(ranks)
         over = not running or now - moved >= _patience(settings, program, ranks, running)
         if over or context.remaining() <= _WIND_UP_SECONDS:
             return Attempt(

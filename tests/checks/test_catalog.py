@@ -10,6 +10,7 @@ from checks.catalog import built_in, built_in_types
 JUDGE_SETTINGS = {
     "all_reduce": "min_busbw_gbps",
     "command": "format exit_codes active scope action",
+    "compute": "min_tflops min_memory_gbps min_host_gbps",
     "dcgm": "require_tests",
     "disk": "warn_free_percent min_free_percent min_free_gib min_free_inodes_percent",
     "gpu": "ignore repeat_window_seconds expected_count expected_pcie_width max_temperature_celsius "

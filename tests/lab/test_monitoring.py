@@ -92,7 +92,7 @@ def start_well(node):
     """Between them, this node and the sick one give every reading that a check declares."""
     tray = install_tray(node)
     tray.gpus.set_all(name="NVIDIA GB200")  # for which there is a published bandwidth
-    install_cuda(node, tray.gpus)
+    install_cuda(node, tray.gpus).install_cublas()
     Dcgm(node, gpus=4)
     Tool(node, "fio")
     node.write("proc/mdstat", "md0 : active raid1 nvme0n1[0] nvme1n1[1]\n      100 blocks [2/2] [UU]\n")
@@ -101,6 +101,7 @@ def start_well(node):
         f"{tray.share.table}[checks.disk]\nwarn_free_percent = 0\nmin_free_percent = 0\n"
         '[checks.host]\nclock_sync = true\nseverity = { CLOCK_UNSYNCED = "pass" }\n'
         "[checks.all_reduce]\nmessage_mib = 1\nseverity.SLOW = 'pass'\n[checks.dcgm]\n"
+        "[checks.compute]\nseconds = 0.01\nmatrix_size = 32\nranks = 1\n"
         f"[checks.nvme_selftest]\n{drive}\npoll_seconds = 0.01\n[checks.nvme_fio]\n{drive}\n"
         f'[checks.storage_bench]\ndata_dir = "{tray.share.path}"\ntool = "fio"\nthreads = 1\nfile_mib = 4\n'
         '[checks.site]\ntype = "command"\ncommand = ["/bin/echo", "OK|t=1s b=1B p=1% n=1"]',
@@ -108,7 +109,7 @@ def start_well(node):
     )
     node.serve()
     eventually(lambda: node.report()["all_reduce"]["status"] != "skip", 90)
-    done = node.healthctl("check", "nvme_selftest", "nvme_fio", "storage_bench", "dcgm")
+    done = node.healthctl("check", "nvme_selftest", "nvme_fio", "storage_bench", "dcgm", "compute")
     assert done.returncode == 0, done.stdout
 
 

@@ -4,6 +4,7 @@ cuda = install_cuda(node, install_gpus(node, count=4))  # before node.serve(); s
 cuda.hang(2, "ncclAllReduce")  # until heal(); also while the agent runs
 cuda.fail(2, "cuMemAlloc_v2", OUT_OF_MEMORY)
 eventually(cuda.reached)       # a rank has come to the fault
+cuda.install_cublas()          # for compute; set a small matrix_size
 
 A point is a function's exported name, `load`, `unload` or `kernel`. `call` picks its nth call.
 """
@@ -15,7 +16,8 @@ from checks.readers.processes import inspect
 from tests.standins.build import header, shared_library
 
 EVERY_RANK = -1
-OUT_OF_MEMORY, ECC_UNCORRECTABLE, SYSTEM_NOT_READY = 2, 214, 802
+OUT_OF_MEMORY, ECC_UNCORRECTABLE, ILLEGAL_ADDRESS, SYSTEM_NOT_READY = 2, 214, 700, 802
+CUBLAS_NOT_INITIALIZED, CUBLAS_ALLOC_FAILED, CUBLAS_EXECUTION_FAILED = 1, 3, 13
 NCCL_SYSTEM_ERROR = 2
 
 _HERE = Path(__file__).parent
@@ -45,6 +47,14 @@ class Cuda:
         self.folder = folder
         self.gpus = gpus
 
+    def install_cublas(self, cublas_header=_HERE / "cublas_subset/cublas_v2.h", *flags):
+        toolkit = header("nvidia-cuda-runtime-cu12", "cuda.h").parent
+        library = shared_library(
+            _HERE / "cublas.c", cublas_header, "-O2", f"-isystem{toolkit}", *flags, "-ldl", "-lm"
+        )
+        (self.folder / "libcublas.so.12").symlink_to(library)
+        return self
+
     def show(self, addresses):
         """Set the GPUs that CUDA sees."""
         lines = (f"{each.upper()} {self.gpus.uuid(self.gpus.addresses.index(each))}\n" for each in addresses)
@@ -71,6 +81,14 @@ class Cuda:
     def corrupt(self, rank, how, *, call=0):
         """spoil_input, withhold, spoil_output, shift_output, drop_output, flip_read or stale_read."""
         self.fail(rank, how, 1, call=call)
+
+    def miscalculate(self, rank, point="wrong", *, bit=0, call=0):
+        """Flip a bit of a product's last element: `wrong`, `wrong_TYPE`, or `inexact_TYPE` in fractions alone."""
+        self.fail(rank, point, bit + 1, call=call)
+
+    def slow(self, rank, what, percent):
+        """Run at this share of the speed: `product`, `memory`, `to_gpu` or `to_host`."""
+        self.fail(rank, f"{what}_speed", percent)
 
     def heal(self):
         self._faults.clear()

@@ -90,9 +90,8 @@ class Page:
 
     def _notes(self) -> dict[str, str]:
         config, overrides, now = self._node.config, self._overrides, self._node.clock.now()
-        notes = {
-            name: "Only observed: it never denies." for name, s in config.checks.items() if not s.enforce
-        }
+        enforced = {s.name for gate in config.gates.values() for s in config.covered_by(gate) if s.enforce}
+        notes = {name: "Only observed: it never denies." for name in config.checks if name not in enforced}
         return notes | {
             n: f"Silenced {t}" for n, t in overrides.silences.items() if overrides.silenced(n, now)
         }

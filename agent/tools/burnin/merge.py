@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from agent.errors import UsageError
 from agent.reasons import NO_REPORT
-from agent.tools.burnin import outliers
+from agent.tools.burnin import digests, outliers
 from agent.tools.burnin.plan import AFTER
 from agent.tools.burnin.results import FILE, NodeResult, StageResult
 from checks import Finding, Status
@@ -67,7 +67,8 @@ def merge(folders: Sequence[str], expected: Iterable[str], tolerance: float) -> 
             rows[node].stages[name] = Cell(
                 stage.status, False, stage.summary, [*stage.findings], figures, folder
             )
-        for node, finding in outliers.find({n: stage for n, (_, stage) in latest[name].items()}, tolerance):
+        stages = {node: stage for node, (_, stage) in latest[name].items()}
+        for node, finding in [*digests.find(stages), *outliers.find(stages, tolerance)]:
             cell = rows[node].stages[name]
             cell.outlier, cell.status = True, worst([cell.status, finding.status])
             cell.findings.append(finding)

@@ -37,16 +37,17 @@ def figures(stage: StageResult) -> dict[Quantity, float]:
     values: dict[Quantity, list[float]] = {}
     for run in stage.runs:
         for each in run.measurements:
-            declared = _declared().get(each.name)
-            better = declared.better if declared else each.better
-            if better or not (declared or stage.name in LOADS):
-                labels = tuple(sorted(item for item in each.labels.items() if item[0] not in _NAMES_A_PART))
+            metric = declared().get(each.name)
+            better = metric.better if metric else each.better
+            if better or not (metric or run.result.type in LOADS):
+                parts = (*_NAMES_A_PART, metric and metric.per)
+                labels = tuple(sorted(item for item in each.labels.items() if item[0] not in parts))
                 values.setdefault(Quantity(run.result.name, each.name, labels, better), []).append(each.value)
     return {q: _WORST[q.better](seen) if q.better else statistics.median(seen) for q, seen in values.items()}
 
 
 @functools.cache
-def _declared() -> dict[str, Metric]:
+def declared() -> dict[str, Metric]:
     return {metric.name: metric for name in built_in_types() for metric in built_in(name).figures}
 
 
@@ -79,8 +80,10 @@ def find(stages: Mapping[str, StageResult], tolerance: float) -> Iterator[tuple[
 
 
 def _describe(quantity: Quantity, value: float, median: float, nodes: int) -> str:
-    metric = _declared().get(quantity.metric)
+    metric = declared().get(quantity.metric)
     what = (metric and metric.title) or quantity.name
+    if metric and metric.per and quantity.labels:
+        what += f" ({', '.join(value for _, value in quantity.labels)})"
     unit, scale = (metric and metric.unit) or ("", 1.0)
     shown, usual = (
         f"{number / scale:.7g}" if not unit else _round(number / scale) for number in (value, median)

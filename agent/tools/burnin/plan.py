@@ -17,7 +17,8 @@ from checks.readers.rdma import list_devices
 
 BEFORE, AFTER = "passive", "passive_after"
 _IB = "all_reduce_ib"
-LOADS = ("all_reduce", _IB, "dcgm", "nvme_fio", "nvme_selftest", "storage_bench")
+_COMPUTE = "compute"
+LOADS = ("all_reduce", _IB, "dcgm", _COMPUTE, "nvme_fio", "nvme_selftest", "storage_bench")
 _NO_GPUS = "no NVIDIA GPU is detected or configured"
 
 
@@ -27,15 +28,19 @@ class Stage(Struct, frozen=True):
     required: bool  # the config names its check, or the node has its hardware
     why_not: str = ""  # why it has no checks, or is not required
     chosen: bool = True
+    if_possible: bool = False  # it runs though not required, and its check may skip itself
 
     @property
     def runs(self) -> bool:
-        return self.chosen and self.required and bool(self.specs)
+        return self.chosen and (self.required or self.if_possible) and bool(self.specs)
 
 
 def plan(config: Config, only: Sequence[str] = (), skip: Sequence[str] = ()) -> list[Stage]:
     """Raises UsageError for a name that is no stage's."""
-    loads = [*(_load(config, name) for name in LOADS), *_workloads(config)]
+    workloads = _workloads(config)
+    loads = [*(_load(config, name) for name in LOADS), *workloads]
+    if any(stage.name == _COMPUTE for stage in workloads):  # a site's name is older than ours, so it stays
+        loads[LOADS.index(_COMPUTE)] = structs.replace(loads[LOADS.index(_COMPUTE)], name="gpu_compute")
     passive = Stage(BEFORE, config.passive(), True, "no passive check is enabled")
     names = [BEFORE, *(stage.name for stage in loads), AFTER]
     for name in [*only, *skip]:
@@ -45,11 +50,13 @@ def plan(config: Config, only: Sequence[str] = (), skip: Sequence[str] = ()) -> 
     def choose(stage: Stage) -> Stage:
         # As for a check, a stage that the command names runs whether or not its hardware is seen.
         chosen = stage.name not in skip and (stage.name in only or not only)
-        return structs.replace(stage, chosen=chosen, required=stage.required or stage.name in only)
+        if stage.name in only:
+            stage = structs.replace(stage, required=True, specs=[*map(_named, stage.specs)])
+        return structs.replace(stage, chosen=chosen)
 
     passive, *loads = map(choose, [passive, *loads])
     # The loads are what brings out an Xid, an ECC error or a flapping link.
-    after = choose(Stage(AFTER, passive.specs, any(s.required for s in loads), passive.why_not))
+    after = choose(Stage(AFTER, passive.specs, any(s.required or s.runs for s in loads), passive.why_not))
     if AFTER not in (*only, *skip):
         after = structs.replace(after, chosen=passive.chosen and any(stage.runs for stage in loads))
     if not after.required:
@@ -58,6 +65,10 @@ def plan(config: Config, only: Sequence[str] = (), skip: Sequence[str] = ()) -> 
     if not any(stage.chosen and stage.required for stage in stages):
         raise UsageError("--only and --skip leave nothing to run")
     return stages
+
+
+def _named(spec: Spec) -> Spec:
+    return structs.replace(spec, named=True) if spec.check.active else spec
 
 
 def _stage_of(check_type: str, transport: object) -> str:
@@ -86,6 +97,9 @@ def _load(config: Config, name: str) -> Stage:
             return Stage(name, [_default(config, name, devices=devices)], True)
         return Stage(name, [], False, "no drive is tested without devices in [checks.nvme]")
     has_gpus = _names(config, "gpu") or bool(config.agent.autodetect and nvidia_gpus(config.paths.sysfs))
+    if name == _COMPUTE:  # a sound GPU node need not have cuBLAS
+        spec = structs.replace(_default(config, name), named=False)
+        return Stage(name, [spec], False, "" if has_gpus else _NO_GPUS, if_possible=has_gpus)
     return Stage(name, [_default(config, name)], has_gpus, _NO_GPUS)
 
 
@@ -107,7 +121,7 @@ def _ib_loopback(config: Config) -> Stage:
 
 
 def _workloads(config: Config) -> list[Stage]:
-    taken = (BEFORE, *LOADS, AFTER)
+    taken = {BEFORE, *LOADS, AFTER} - {_COMPUTE}
     return [
         Stage(f"site_{spec.name}" if spec.name in taken else spec.name, [spec], True)
         for spec in config.checks.values()

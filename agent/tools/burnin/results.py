@@ -57,6 +57,8 @@ class NodeResult(Struct, frozen=True, kw_only=True):
 
 def conclude(stage: Stage, runs: Sequence[CheckRun], rounds: int, stopped: str) -> StageResult:
     """`stopped` says why any runs are missing."""
+    if stage.if_possible and any(run.result.status != "skip" for run in runs):
+        stage = structs.replace(stage, required=True)
     findings = [*_merged(runs, rounds), *filter(None, [_gap(stage, runs, rounds, stopped)])]
     findings.sort(key=lambda finding: -STATUSES.index(finding.status))
     status = worst([*(run.result.status for run in runs), *(finding.status for finding in findings)])
@@ -71,7 +73,7 @@ def conclude(stage: Stage, runs: Sequence[CheckRun], rounds: int, stopped: str) 
     else:
         seconds = sum(run.result.duration_seconds for run in runs)
         summary = "; ".join(result.summary for result in last if result.summary)
-    summary = summary if stage.required else stage.why_not
+    summary = summary if stage.required or runs else stage.why_not
     return StageResult(
         stage.name, status, stage.required, stage.chosen, round(seconds, 3), summary, findings, list(runs)
     )

@@ -35,7 +35,7 @@ def _checks_run(stage: Stage) -> list[str]:
 def _why_not(stage: Stage) -> str:
     if stage.runs:
         return ""
-    return "left out" if stage.required and not stage.chosen else stage.why_not
+    return "left out" if (stage.required or stage.if_possible) and not stage.chosen else stage.why_not
 
 
 def show_node(result: NodeResult) -> None:

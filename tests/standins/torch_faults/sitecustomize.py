@@ -1,5 +1,8 @@
 """On PYTHONPATH, this breaks one rank of a real PyTorch: TORCH_FAULT is `RANK STAGE FAULT`.
 
+For compute it is `RANK PRODUCT TYPE:WHICH`: one element is wrong in the nth product of that type, in `all`
+of them, or in those of `fractions`. TYPE may be `any`.
+
 In the folder TORCH_NOTES, each rank leaves `PID.pid`, and the broken one `struck`.
 """
 
@@ -47,7 +50,31 @@ def on_call(frame, event, argument):
             strike()
 
 
+def miscalculate(backend):
+    select, multiply = backend.select, backend.multiply
+    kind, which = fault.split(":")
+
+    def selecting(self, name):
+        self.at_fault = kind in (name, "any")
+        return select(self, name)
+
+    def multiplying(self):
+        global calls
+        multiply(self)
+        calls += self.at_fault
+        if self.at_fault and (
+            which in ("all", str(calls)) or (which == "fractions" and self._left[0, 0] % 1)
+        ):
+            self._product.view(self.torch.uint8)[-1, -self._product.element_size()] ^= 1
+
+    backend.select, backend.multiply = selecting, multiplying
+
+
 def on_event(event, arguments):
+    global stage
+    if event == "import" and arguments[0] == "torch" and stage == "PRODUCT":
+        stage = "-"
+        miscalculate(sys.modules["checks.compute.libtorch"].Torch)
     if event == "import" and arguments[0] == "torch" and stage == "IMPORT":
         strike()
     # Tracing would slow the import of PyTorch down, so it starts with the next stage.
@@ -65,7 +92,7 @@ if stage != "-":
     gc.disable()
     atexit.register(gc.freeze)
     sys.modules["torch._meta_registrations"] = types.ModuleType("torch._meta_registrations")
-if victim == os.environ["RANK"]:
+if victim in (os.environ["RANK"], "all"):
     if stage == "CHILD_EXIT":
         atexit.register(strike)
     sys.addaudithook(on_event)

@@ -66,12 +66,13 @@ def test_a_whole_node_runs_every_stage_in_order_and_leaves_its_evidence(node):
         f'[checks.storage_bench]\ndata_dir = "{share.path}"\ntool = "fio"\nthreads = 1\nfile_mib = 4'
     )
     done = burn_in(node)
-    order = ["passive", "all_reduce", "all_reduce_ib", "dcgm", "nvme_fio", "nvme_selftest", "storage_bench"]
-    order += ["training", "passive_after"]
-    assert [(s["name"], s["status"]) for s in saved(node)["stages"]] == [(n, "pass") for n in order], (
-        done.stdout
-    )
-    assert (done.returncode, "[4/9] dcgm: PASS" in done.stderr) == (0, True)
+    order = ["passive", "all_reduce", "all_reduce_ib", "dcgm", "compute", "nvme_fio", "nvme_selftest"]
+    order += ["storage_bench", "training", "passive_after"]
+    expected = [(name, "skip" if name == "compute" else "pass") for name in order]  # this node has no cuBLAS
+    assert [(s["name"], s["status"]) for s in saved(node)["stages"]] == expected, done.stdout
+    assert "libcublas.so.12: cannot open" in stages(node)["compute"]["summary"]
+    assert "compute" in saved(node)["not_covered"]
+    assert (done.returncode, "[4/10] dcgm: PASS" in done.stderr) == (0, True)
     [folder] = node.root.glob("out/*")
     assert f"results: {folder}" in done.stdout
     seen = json.loads((folder / "raw/round-1/all_reduce_ib/all_reduce_ib.json").read_text())
@@ -80,7 +81,7 @@ def test_a_whole_node_runs_every_stage_in_order_and_leaves_its_evidence(node):
         len([*folder.glob("raw/round-1/dcgm/**/*.txt"), *folder.glob("raw/round-1/nvme_fio/**/*.txt")]) == 5
     )
     suites = ElementTree.parse(folder / "junit.xml").getroot()
-    assert (suites.get("tests"), suites.get("failures"), suites.get("errors")) == ("13", "0", "0")
+    assert (suites.get("tests"), suites.get("failures"), suites.get("errors")) == ("14", "0", "0")
 
 
 def test_a_failure_shows_its_next_step_and_the_other_stages_still_run(node, dcgm):

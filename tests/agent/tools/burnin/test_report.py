@@ -162,3 +162,44 @@ def test_a_result_that_was_saved_again_reads_the_same(tmp_path, encoding):
 def test_no_results_are_an_error(node, tmp_path, folder, words):
     done = node.healthctl("report", tmp_path / folder)
     assert (done.returncode, words in done.stderr) == (3, True)
+
+
+def computed(*digests, tflops=700, setup="H100, cuBLAS 12.9.3"):
+    measured = [
+        each
+        for index, digest in enumerate(digests)
+        for labels in [{"gpu": f"g{index}", "type": "bf16"}]
+        for each in (
+            Measurement("compute_digest", {**labels, "setup": setup}, digest),
+            Measurement("compute_operations_per_second", labels, (700 if index else tflops) * 1e12),
+        )
+    ]
+    runs = [CheckRun(1, Result("compute", "compute", "pass", None, 1.0, []), measured)]
+    return conclude(Stage("compute", ["its check"], False, if_possible=True), runs, 1, "")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "marked"),
+    [
+        ([(1, 1), (1, 1), (1, 1)], []),
+        ([(1, 1), (2, 2), (1, 1)], ["n1"]),
+        ([(1, 1), (1, 2)], ["n1"]),
+        ([(1, 1), (2, 2)], ["n0", "n1"]),
+        ([(1, 2)], []),
+    ],
+)
+def test_a_node_whose_digests_are_not_the_majoritys_is_marked(tmp_path, nodes, marked):
+    for index, digests in enumerate(nodes):
+        leave(tmp_path, f"n{index}", computed(*digests))
+    leave(tmp_path, "newer", computed(7, 7, setup="H100, cuBLAS 13.1.0"))
+    assert outliers(tmp_path) == marked
+
+
+def test_computes_outliers_name_the_gpu_and_the_type_and_outlast_a_retest_of_another_stage(tmp_path):
+    for index, result in enumerate([computed(1, 1), computed(1, 1), computed(1, 0xAB, tflops=350)]):
+        leave(tmp_path, f"n{index}", result)
+    leave(tmp_path, "n2", stage("compute", required=False, chosen=False))
+    assert [f.detail for f in merge([str(tmp_path)], [], 0.1).nodes[2].stages["compute"].findings] == [
+        "digest 0000000000ab on g1, but 3 of 3 nodes have 000000000001 (type bf16; setup H100, cuBLAS 12.9.3)",
+        "speed (bf16): 350 TFLOPS, 50% below the median of 3 nodes, 700",
+    ]

@@ -114,3 +114,34 @@ def test_one_bad_round_fails_the_stage_and_is_named():
     result = conclude(Stage("load", ["its check"], True), runs, 3, "")
     assert result.status == "fail"
     assert [f.detail for f in result.findings] == ["slow (in 1 of 3 rounds, first in round 2)"]
+
+
+@pytest.mark.parametrize(
+    ("config", "gpus", "flags", "runs", "required"),
+    [
+        ("", 2, {}, True, False),
+        ("", 0, {}, False, False),
+        ("", 2, {"only": ["dcgm"]}, False, False),
+        ("", 2, {"only": ["compute"]}, True, True),
+        ("[checks.compute]", 0, {}, True, True),
+        ("[checks.compute]\nenabled = false", 2, {}, False, False),
+    ],
+)
+def test_compute_runs_on_any_gpu_node_but_is_required_only_by_name(node, config, gpus, flags, runs, required):
+    stage = planned(node, config, gpus, **flags)["compute"]
+    assert (stage.runs, stage.required) == (runs, required)
+    assert all(spec.named == required for spec in stage.specs)
+
+
+def test_a_sites_workload_called_compute_keeps_its_stage(node):
+    stages = planned(node, '[checks.compute]\ntype = "command"\nactive = true\ncommand = ["/bin/true"]', 2)
+    assert [stages[name].specs[0].type for name in ("compute", "gpu_compute")] == ["command", "compute"]
+
+
+@pytest.mark.parametrize(
+    ("statuses", "status"), [("skip skip", "skip"), ("pass pass", "pass"), ("pass", "error")]
+)
+def test_a_stage_that_runs_if_possible_counts_in_full_unless_it_skips(statuses, status):
+    runs = [run(number, each) for number, each in enumerate(statuses.split(), 1)]
+    result = conclude(Stage("load", ["its check"], False, if_possible=True), runs, 2, "it was cut")
+    assert (result.status, result.required, result.summary) == (status, status != "skip", "why")

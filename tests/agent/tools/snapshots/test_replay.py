@@ -39,13 +39,16 @@ def spoil_every_check(tray):
     tray.ports[0].down()
     Dcgm(node, gpus=4, memory={1: outcome("Fail", "bad memory", ISOLATE)})
     Tool(node, "fio")
-    install_cuda(node, tray.gpus).corrupt(1, "spoil_output")
+    cuda = install_cuda(node, tray.gpus).install_cublas()
+    cuda.corrupt(1, "spoil_output")
+    cuda.miscalculate(1, "wrong_fp32")
     node.log_kernel(
         "EXT4-fs error (device sda1): ext4_lookup:1855: inode #2: comm ls: deleted inode referenced"
     )
     settings = {
         "all_reduce": "message_mib = 1\nranks = 2",
         "command": 'command = ["/bin/sh", "-c", "echo CRITICAL: too hot; exit 2"]',
+        "compute": "seconds = 0.01\nmatrix_size = 32\nranks = 2",
         "disk": f'paths = ["{node.root}"]\nmin_free_gib = 1e9',
         "host": "expected_cpus = 288",
         "nvme_fio": f"{devices_key(tray.drives[1:2])}\nmin_read_mb_per_second = 7000",
