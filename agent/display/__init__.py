@@ -27,6 +27,11 @@ def finding_text(finding: "dict[str, Any]") -> str:
     return printable(f"{finding['code']}[{finding['reason']}]: {finding['detail']}")
 
 
+def slurm_text(slurm: "dict[str, Any]") -> str:
+    reason = f" ({slurm['reason']})" if slurm["reason"] else ""
+    return printable(f"slurm: {slurm['state']}{reason} at {slurm['checked_at']}: {slurm['why']}")
+
+
 def show_report(report: "dict[str, Any]", *, as_json: bool, coverage: bool = True) -> int:
     """Print a report, and give its exit code."""
     if as_json:
@@ -48,6 +53,10 @@ def _show_lines(report: "dict[str, Any]", coverage: bool) -> None:
             print(f"{check['status'].upper()} {check['name']}: {printable(check['summary'])}")
     for gate, verdict in report.get("gates", {}).items():
         print(f"gate {gate}: {verdict}")
+    if slurm := report.get("slurm"):
+        print(slurm_text(slurm))
+        if slurm["remedy"]:
+            print(printable(f"  -> {slurm['remedy']}"))
     if coverage and report["not_covered"]:
         print(f"not covered: {', '.join(report['not_covered'])}")
 

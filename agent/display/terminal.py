@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from agent.display import finding_text
+from agent.display import finding_text, slurm_text
 from agent.text import printable, span
 
 COLOURS = {"pass": "green", "skip": "bright_black", "warn": "blue", "fail": "red", "error": "yellow"}
@@ -33,6 +33,8 @@ def show_report(report: dict[str, Any], coverage: bool) -> None:
     console.print(Text.assemble("\n", printable(report["node"]), ": ", status_text(report["status"])))
     for gate, verdict in report.get("gates", {}).items():
         console.print(Text.assemble(f"gate {gate}: ", (verdict, "green" if verdict == "admit" else "red")))
+    if slurm := report.get("slurm"):
+        console.print(Text(slurm_text(slurm), "" if slurm["in_service"] else "red"))
     if coverage and report["not_covered"]:
         console.print(Text(f"not covered: {', '.join(report['not_covered'])}", "dim"))
 

@@ -18,6 +18,7 @@ from agent.events.kinds import Change
 from agent.gates.gates import Gates
 from agent.gates.policy import Decision
 from agent.gates.reports import Reports
+from agent.gates.slurm_report import SlurmReport
 from agent.state.entries import HistoryEntry, Query
 from agent.state.overrides import Overrides
 from agent.tasks import Tasks
@@ -78,7 +79,14 @@ class Page:
                     await asyncio.wait([self._reading], timeout=_HISTORY_PATIENCE_SECONDS)
                 now = self._node.clock.now()
                 gates = {name: self._gates.peek(name) for name in self._node.config.gates}
-                self._body = render(self._reports.latest(), gates, self._notes(), self._events, now.wall)
+                self._body = render(
+                    self._reports.latest(),
+                    gates,
+                    self._notes(),
+                    self._events,
+                    now.wall,
+                    self._reports.slurm(),
+                )
                 self._kept_until = now.uptime + _KEPT_SECONDS
         return self._body
 
@@ -115,6 +123,7 @@ def render(
     notes: Mapping[str, str],
     events: Sequence[HistoryEntry],
     now: float,
+    slurm: SlurmReport | None = None,
 ) -> bytes:
     head = tag(
         "head",
@@ -131,7 +140,12 @@ def render(
         tag("header", tag("h1", report.node), _badge(report.status), tag("p", iso(now), class_="faint")),
         tag(
             "main",
-            tag("div", *itertools.starmap(_gate, gates.items()), id="gates"),
+            tag(
+                "div",
+                *itertools.starmap(_gate, gates.items()),
+                *([_slurm(slurm)] if slurm else []),
+                id="gates",
+            ),
             *_table("Checks", ("Status", "Check", "Result", "Age"), checks, "No check is enabled."),
             tag("p", uncovered, class_="faint"),
             *_table("History", ("Time", "What", "Detail"), [*map(_event, reversed(events))], "Nothing yet."),
@@ -163,6 +177,20 @@ def _gate(name: str, decision: Decision) -> Markup:
             lines.append(tag("p", f"And {others} more.", class_="faint"))
     heading = tag("h2", f"Gate {name} ", _badge(status, verdict))
     return tag("section", heading, *lines, class_=f"gate {status}", id=f"gate-{name}")
+
+
+def _slurm(slurm: SlurmReport) -> Markup:
+    status = "pass" if slurm.in_service else "warn" if slurm.obstacle else "fail"
+    lines = [tag("p", text) for text in (slurm.reason, slurm.remedy) if text]
+    asked = tag("p", f"At {slurm.checked_at}: {slurm.why}", class_="faint")
+    return tag(
+        "section",
+        tag("h2", "Slurm ", _badge(status, slurm.state)),
+        *lines,
+        asked,
+        class_=f"gate {status}",
+        id="slurm",
+    )
 
 
 def _table(title: str, columns: Sequence[str], rows: Sequence[Markup], if_empty: str) -> Iterator[Markup]:

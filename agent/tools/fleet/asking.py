@@ -29,6 +29,11 @@ class CheckState(Struct):
     findings: list[Finding]
 
 
+class SlurmState(Struct):
+    state: str
+    in_service: bool
+
+
 class NodeReport(Struct):
     """The part of `/v1/report` that a fleet's view needs."""
 
@@ -36,6 +41,7 @@ class NodeReport(Struct):
     checks: list[CheckState]
     gates: dict[str, str]
     objections: dict[str, list[Objection]] = {}
+    slurm: SlurmState | None = None
 
 
 class _Version(Struct):

@@ -9,6 +9,8 @@ from agent.tools.fleet.asking import NodeReport
 from checks import Finding, Status
 from checks.contract.findings import STATUSES, worst
 
+IN_SERVICE = "in service"
+
 
 class Row(Struct):
     """Nodes on which the gate and every check stand alike."""
@@ -17,6 +19,7 @@ class Row(Struct):
     count: int
     verdict: str
     checks: dict[str, Status]
+    slurm: str = ""  # "in service" or the state of a node that is out; empty if its agent has not asked Slurm
 
 
 class Folded(Struct):
@@ -46,7 +49,7 @@ class Overview(Struct, kw_only=True):
 
 
 def fold(answers: Mapping[str, NodeReport | str], gate: str) -> Overview:
-    rows: dict[tuple[str, tuple[tuple[str, Status], ...]], list[str]] = {}
+    rows: dict[tuple[str, tuple[tuple[str, Status], ...], str], list[str]] = {}
     alike: dict[tuple[str, ...], dict[str, Finding]] = {}
     silent: dict[str, list[str]] = {}
     for node, report in answers.items():
@@ -60,10 +63,12 @@ def fold(answers: Mapping[str, NodeReport | str], gate: str) -> Overview:
             statuses[check] = worst([statuses.get(check, "skip"), f.status])
             alike.setdefault((check, waived, f.status, f.marker, f.subject, f.scope), {}).setdefault(node, f)
         verdict = "admit" if report.gates[gate] == "admit" else "deny"
-        rows.setdefault((verdict, tuple(sorted(statuses.items()))), []).append(node)
+        slurm = "" if not report.slurm else IN_SERVICE if report.slurm.in_service else report.slurm.state
+        rows.setdefault((verdict, tuple(sorted(statuses.items())), slurm), []).append(node)
 
     grid = [
-        Row(compress(nodes), len(nodes), verdict, dict(cells)) for (verdict, cells), nodes in rows.items()
+        Row(compress(nodes), len(nodes), verdict, dict(cells), slurm)
+        for (verdict, cells, slurm), nodes in rows.items()
     ]
     grid.sort(
         key=lambda row: (row.verdict == "admit", -STATUSES.index(worst(row.checks.values())), -row.count)

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator
 
 from agent.display.lines import Line
-from agent.tools.fleet.folding import Folded, Overview, Row
+from agent.tools.fleet.folding import IN_SERVICE, Folded, Overview, Row
 from checks import counted
 
 _NODES_WIDTH = 28
@@ -36,10 +36,14 @@ def _grid(overview: Overview, width: int | None) -> Iterator[Line]:
     left = max(len(part) for label in (["nodes"], *labels) for part in label if len(part) <= _NODES_WIDTH)
     middle = max(len(overview.gate), len("admit"))
     columns = {name: _width(name, rows) for name in sorted({name for row in rows for name in row.checks})}
+    slurm = max(len("slurm"), *(len(row.slurm) for row in rows)) if any(row.slurm for row in rows) else 0
     # Checks with nothing to say give way until the grid fits.
     hidden: list[Line] = []
     for quiet, title in (({"skip"}, "skipped"), ({"skip", "pass"}, "passed or skipped")):
-        if width and left + middle + 2 + sum(size + 2 for size in columns.values()) > width:
+        if (
+            width
+            and left + middle + 2 + (slurm and slurm + 2) + sum(size + 2 for size in columns.values()) > width
+        ):
             names = [name for name in columns if {row.checks.get(name, "skip") for row in rows} <= quiet]
             columns = {name: size for name, size in columns.items() if name not in names}
             hidden += [[(f"{title} on every node: {', '.join(names)}", "dim")]] if names else []
@@ -47,13 +51,19 @@ def _grid(overview: Overview, width: int | None) -> Iterator[Line]:
     heads = [
         "nodes".ljust(left),
         overview.gate.ljust(middle),
+        *(["slurm".ljust(slurm)] if slurm else []),
         *(n.ljust(size) for n, size in columns.items()),
     ]
     yield [("  ".join(heads).rstrip(), "bold")]
     for row, label in zip(rows, labels, strict=True):
         verdict = "DENY" if row.verdict == "deny" else row.verdict
         cells = (_cell(row.checks.get(name), size) for name, size in columns.items())
-        yield [label[0].ljust(left), (f"  {verdict:{middle}}", row.verdict), *cells]
+        in_slurm = (
+            [(f"  {row.slurm or '-':{slurm}}", "dim" if row.slurm in ("", IN_SERVICE) else "fail")]
+            if slurm
+            else []
+        )
+        yield [label[0].ljust(left), (f"  {verdict:{middle}}", row.verdict), *in_slurm, *cells]
         yield from ([part] for part in label[1:])
     yield from hidden
 

@@ -13,13 +13,13 @@ from agent.errors import UsageError
 from agent.tools.doctor import site, slurm_settings, units
 from agent.tools.fleet import targets
 from checks import Outcome, command, dcgm
-from checks.all_reduce import causes
 from checks.command import vetting
 from checks.contract.judging import plain
 from checks.dcgm.probe import Observation, Said
 from checks.imex import CHECK as IMEX
 from checks.imex import output as imex
 from checks.imex.host import command_service
+from checks.ranks import causes
 from checks.readers import fio
 from checks.storage_bench import tools
 from checks.testing import Bench
