@@ -234,6 +234,7 @@ CHECK = Check(
     codes=(CODE,),
     probe=probe,
     judge=judge,
+    after_job=False,
     memory=Memory,
     autodetect=True,
     part="gpu",

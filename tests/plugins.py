@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from checks import Active, BaseSettings, Check, Code, Metric, Remember, Skip, Summary
+from checks import BUSY, Active, BaseSettings, Check, Code, Metric, Remember, Skip, Summary
 
 
 class Settings(BaseSettings, frozen=True):
@@ -67,6 +67,9 @@ def judge(case):
     latched = do == "latch" or (case.memory.latched and not case.cleared("part"))
     yield Remember(Memory(latched))
     yield VALUE(float("nan") if detail == "nan" else 7, part=detail)
+    if do.startswith("busy"):
+        yield BUSY("other", "as told")
+        do = do.removeprefix("busy and ")
     if reason := LATCHED if latched else {"fail": BAD, "reset": RESET, "outage": OUTAGE, "warn": MEH}.get(do):
         yield reason("part", detail)
     elif do == "skip":

@@ -68,6 +68,7 @@ class CheckTable(BaseSettings, frozen=True):
     interval_seconds: Seconds | None = None
     timeout_seconds: Seconds | None = None
     severity: dict[str, Status] = {}
+    after_job: bool | None = None  # None: as the check declares
 
 
 class GateTable(BaseSettings, frozen=True):

@@ -57,11 +57,12 @@ def _pair(key: str, value: Any) -> str:
 
 
 def _table(spec: Spec) -> dict[str, Any]:
+    after_job = None if spec.check.unchanged_by_job else spec.check.after_job  # true would mean in full
     shared = {
         "type": spec.type,
         # Written out, the default would put a check that is in no gate into all.
         **({"enforce": spec.enforce} if spec.in_every_gate or not spec.enforce else {}),
-        **({"required": spec.required} if spec.check.active else {}),
+        **({"required": spec.required} if spec.check.active else {"after_job": after_job}),
         "interval_seconds": spec.interval_seconds,
         "timeout_seconds": spec.timeout_seconds,
         "severity": spec.severity,

@@ -75,6 +75,10 @@ def build_spec(
     check_severity(tables, key, shared, check)
     if shared.required and not check.active:
         tables.refuse(f"{key}.required", "applies to active checks alone; a passive one always counts")
+    if shared.after_job is not None:
+        if check.active and not unloadable:
+            tables.refuse(f"{key}.after_job", "applies to passive checks alone; a gate's run has the others")
+        check = structs.replace(check, after_job=shared.after_job, unchanged_by_job=None)
     opted_in = shared.required or (shared.enforce and tables.written(f"{key}.enforce"))
     return Spec(
         name,

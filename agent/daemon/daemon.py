@@ -163,5 +163,5 @@ class Daemon:
         if self._pause_timer:
             self._pause_timer.cancel()
         if self._is_paused():
-            self._tasks.start(self._parts.operators.end_overdue_pause())
+            self._tasks.start(self._parts.operators.follow_pause())
             self._pause_timer = asyncio.get_running_loop().call_later(1, self._time_pause)

@@ -36,4 +36,7 @@ def serve(config_file: str | None) -> None:
         await Daemon(config_file, config, systemd, launcher).run(rejection)
 
     # Not asyncio.run, whose clean-up waits for tasks that may never end.
-    asyncio.new_event_loop().run_until_complete(main())
+    try:
+        asyncio.new_event_loop().run_until_complete(main())
+    finally:
+        logs.finish()

@@ -39,7 +39,7 @@ class Jobs:
         has_slurmd, running = (await children.call(scan, procfs, lease="jobs")).result("/proc")
         recent = {job for job, at in self._announced.items() if time.monotonic() - at < _ANNOUNCED_SECONDS}
         # At a prolog Slurm is not asked: any job that it could name must pass its own prolog first.
-        if has_slurmd and not run.at_prolog:
+        if has_slurmd and not run.at_prolog and not set(running) - {run.job, *self._finished}:
             try:
                 recent = await self._ask_slurm(children)
             except SlurmError as error:

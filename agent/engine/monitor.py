@@ -19,7 +19,7 @@ from agent.engine.context import ProbeContext, Run
 from agent.engine.node import Node
 from agent.engine.results import Latest, Record
 from agent.engine.runner import CaseBuilder, Examination
-from agent.events.kinds import ConfigAdopted, ResultStored, Voided
+from agent.events.kinds import ConfigAdopted, JobEnded, ResultStored, Voided
 from agent.state import keys
 from checks import BUSY, Case, Clear
 from checks.contract.judging import plain
@@ -37,26 +37,43 @@ class _Slot(Struct):
     required_seq: int  # of the last event; only a probe that started later gives a result that counts
     result_seq: int = -1  # of the probe that gave `record`
     record: Record | None = None
+    job_seq: int = -1  # of the last job's end, if a job can change what the check looks at
+    looked_seq: int = -1  # of the last quick look that found nothing changed
+    doubted_seq: int = -1  # of the last event that voided another check of the same hardware
     change_seq: int = 0
     in_flight: dict[int, "asyncio.Task[Record]"] = {}
+    looks: set[int] = set()  # those in flight that may end after a quick look
     clears: list[Clear] = []
 
     def latest(self) -> Latest:
-        void = self.result_seq < self.required_seq
-        return Latest(self.spec, self.record, void, self.change_seq, bool(self.in_flight))
+        by_event = self.result_seq < self.required_seq
+        by_job = max(self.result_seq, self.looked_seq) < self.job_seq
+        return Latest(
+            self.spec,
+            self.record,
+            by_event or by_job,
+            self.change_seq,
+            bool(self.in_flight),
+            by_job and not by_event,
+        )
 
 
 class Monitor:
-    """The two functions say why a check may not run now, and why a load may not; each is empty if it may."""
+    """Two functions say why a check may not run now, and why a load may not; each is empty if it may.
+
+    While `hands_off`, a check that may still run gets no reading of the hardware.
+    """
 
     def __init__(
         self,
         node: Node,
         blocked_reason: Callable[[Spec], str],
         why_not_idle: Callable[[ChildGroup, Run], Awaitable[str]],
+        hands_off: Callable[[], bool] = lambda: False,
     ) -> None:
         self._node, self._store = node, node.store
         self._blocked_reason, self._why_not_idle = blocked_reason, why_not_idle
+        self._hands_off = hands_off
         self._slots: dict[str, _Slot] = {}
         self._sequence = itertools.count()
         self._last_run_id = ""
@@ -64,6 +81,7 @@ class Monitor:
         self._configure()
         node.events.subscribe(ConfigAdopted, lambda _: self._configure())
         node.events.subscribe(Voided, self._on_voided)
+        node.events.subscribe(JobEnded, lambda _: self._on_job_ended())
 
     def __contains__(self, name: str) -> bool:
         return name in self._slots
@@ -87,7 +105,8 @@ class Monitor:
         slots = [self._slots[name] for name in names if name in self._slots]
         run.specs += [slot.spec for slot in slots]
         waits = {
-            s.spec.name: asyncio.create_task(self._obtain(s.spec.name, s.required_seq, run)) for s in slots
+            s.spec.name: asyncio.create_task(self._obtain(s.spec.name, max(s.required_seq, s.job_seq), run))
+            for s in slots
         }
         try:
             if waits:
@@ -166,36 +185,76 @@ class Monitor:
     def _on_voided(self, event: Voided) -> None:
         if (slot := self._slots.get(event.check)) and not slot.spec.check.active:
             slot.required_seq = next(self._sequence)
+            for other in self._slots.values():
+                if set(other.spec.check.readers) & set(slot.spec.check.readers):
+                    other.doubted_seq = slot.required_seq
+
+    def _on_job_ended(self) -> None:
+        """The next job must not start on a result that this one may have outdated."""
+        seq = next(self._sequence)
+        for slot in self._slots.values():
+            if slot.spec.check.active:
+                continue
+            if slot.result_seq < slot.doubted_seq:  # after an Xid, say, the GPUs' memory needs a new look too
+                slot.required_seq = max(slot.required_seq, slot.doubted_seq)
+            if slot.spec.check.after_job:
+                slot.job_seq = seq
 
     async def _obtain(self, name: str, required_seq: int, run: Run) -> Record | None:
         while slot := self._slots.get(name):
-            probe = next((probe for seq, probe in slot.in_flight.items() if seq >= required_seq), None)
+            may_look = self._may_look(slot, run)
+            fresh = [seq for seq in slot.in_flight if seq >= required_seq]
+            probe = next((slot.in_flight[seq] for seq in fresh if may_look or seq not in slot.looks), None)
             # A plugin's child is handed its memory at the start, so a second would undo the first's.
             if probe is None and len(slot.in_flight) >= (1 if slot.spec.plugin else _MAX_IN_FLIGHT):
                 await asyncio.wait(slot.in_flight.values(), return_when=asyncio.FIRST_COMPLETED)
                 run = structs.replace(run, readings={})  # those are older than the probe that starts now
                 continue
-            probe = probe or self._start_probe(slot, run)
+            probe = probe or self._start_probe(slot, run, may_look)
             await asyncio.wait([probe])  # unlike awaiting it, this does not cancel it if we are cancelled
             if not probe.cancelled():  # a reload cancels it
                 return probe.result()
         return None
 
-    def _start_probe(self, slot: _Slot, run: Run) -> "asyncio.Task[Record]":
+    def _may_look(self, slot: _Slot, run: Run) -> bool:
+        """Whether a quick look can do instead of a probe."""
+        record = slot.record
+        return bool(
+            slot.spec.check.unchanged_by_job
+            and record
+            and record.result.status not in ("fail", "error")
+            and slot.result_seq >= slot.required_seq
+            and self._node.clock.now().since(record.at) < run.max_age
+            and not self._blocked_reason(slot.spec)
+        )
+
+    def _start_probe(self, slot: _Slot, run: Run, look_first: bool) -> "asyncio.Task[Record]":
         seq, clears = next(self._sequence), list(slot.clears)
 
         async def probe_and_store() -> Record:
+            if look_first:
+                if await runner.is_unchanged(slot.spec, self._context(slot.spec, run)) and slot.record:
+                    slot.looked_seq = max(slot.looked_seq, seq)
+                    return slot.record
+                slot.looks.discard(seq)
             record, memory = await self._examine(
                 slot.spec, run, lambda: [c for c in clears if c in slot.clears]
             )
-            if seq > slot.result_seq and not (record.busy or self._closed):
+            has_verdict = not record.busy or any(f.status in ("warn", "fail") for f in record.result.findings)
+            if seq > slot.result_seq and has_verdict and not self._closed:
                 if record.case and (memory is not None or record.result.status != "error"):
                     slot.clears = [clear for clear in slot.clears if clear not in record.case.clears]
                 self._store_result(slot, seq, record, memory, run)
             return record
 
+        def forget(_: object) -> None:
+            del slot.in_flight[seq]
+            slot.looks.discard(seq)
+
+        if look_first:
+            slot.looks.add(seq)
         probe = slot.in_flight[seq] = asyncio.create_task(probe_and_store())
-        probe.add_done_callback(lambda _: slot.in_flight.pop(seq))
+        probe.add_done_callback(forget)
         return probe
 
     async def _examine(
@@ -243,7 +302,9 @@ class Monitor:
         else:
             limit = math.inf if node.watchers.watching and spec.name in self._slots else run.deadline
             slack = max(0.0, node.config.agent.budget_seconds - seconds)
-        return ProbeContext(node.services, run, spec, Allowance(time.monotonic() + seconds, limit, slack))
+        context = ProbeContext(node.services, run, spec, Allowance(time.monotonic() + seconds, limit, slack))
+        context.hands_off = self._hands_off()
+        return context
 
     async def _suspend_others_and_examine(
         self, spec: Spec, context: ProbeContext, build_case: CaseBuilder
@@ -262,10 +323,15 @@ class Monitor:
         if memory is not None:
             self._store.put(keys.MEMORY + spec.key, memory)
         if spec.check.active:
-            self._store.put(keys.CHECKPOINT + spec.key, None)
+            if not record.busy:  # else the checkpoint belongs to the run that has the resource
+                self._store.put(keys.CHECKPOINT + spec.key, None)
             if before and before.result.status == "fail" and result.status in ("error", "skip"):
                 log.warning("%s keeps its failure: %s run=%s", spec.name, result.headline, run.id)
                 return  # only a run that tested the hardware can lift a failure
+        if record.busy or (spec.check.active and any(f.status == "error" for f in result.findings)):
+            record = results.with_earlier_faults(record, before)
+            result = record.result
+        if spec.check.active:
             self._store.put(keys.VERDICT + spec.key, record)
             if result.status not in ("error", "skip"):
                 self._store.drop_undecodable(keys.VERDICT + spec.key)

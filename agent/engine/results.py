@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from agent.clock import Moment, iso
+from agent.config import secrets
 from agent.config.schema import Spec
 from checks import NO_RESULT, Case, Finding, Sample, Status
 from checks.catalog import GENERIC, built_in_types
@@ -46,7 +47,7 @@ class Record(Struct):
     at: Moment
     samples: list[Sample] = []
     case: Case[Any, Any, Any] | None = None
-    busy: bool = False  # it did not run, so it replaces no verdict
+    busy: bool = False  # some or all of it did not run, so it lifts no failure
     memory: Any = None  # the judge's, on its way from a burn-in to the agent
 
 
@@ -58,6 +59,7 @@ class Latest(Struct, frozen=True):
     void: bool = False  # no probe has started since the last event that concerns the check
     change_seq: int = 0  # orders the checks by when their findings last changed, so that a cause comes first
     probing: bool = False
+    job_ended: bool = False  # that alone makes it void
 
     @property
     def result(self) -> Result:
@@ -79,7 +81,7 @@ class Report(Struct, kw_only=True):
 
 
 def record(spec: Spec, verdict: Verdict, at: Moment, seconds: float = 0.0, run_id: str = "") -> Record:
-    rated = verdict.rated(spec.severity, spec.ignored)
+    rated = _without_secrets(spec, verdict.rated(spec.severity, spec.ignored))
     result = Result(
         spec.name,
         spec.type,
@@ -93,6 +95,23 @@ def record(spec: Spec, verdict: Verdict, at: Moment, seconds: float = 0.0, run_i
     return Record(result, at, rated.samples)
 
 
+def _without_secrets(spec: Spec, verdict: Verdict) -> Verdict:
+    """Every result is made here, so no port, metric, history or drain reason has to look for them."""
+    if not (scrub := secrets.of_check(spec.settings)):
+        return verdict
+    findings = [
+        structs.replace(f, subject=scrub(f.subject), detail=scrub(f.detail), action=scrub(f.action))
+        for f in verdict.findings
+    ]
+    samples = {}  # two series may now have the same labels
+    for sample in verdict.samples:
+        labels = {name: scrub(str(value)) for name, value in sample.labels.items()}
+        samples[(sample.metric.name, *labels.items())] = structs.replace(sample, labels=labels)
+    return structs.replace(
+        verdict, findings=findings, samples=[*samples.values()], summary=scrub(verdict.summary)
+    )
+
+
 def unrun(spec: Spec, finding: Finding) -> Result:
     return Result(spec.name, spec.type, "error", None, 0.0, [finding])
 
@@ -100,9 +119,20 @@ def unrun(spec: Spec, finding: Finding) -> Result:
 def rated_anew(spec: Spec, stored: Record) -> Record:
     """An active check's verdict outlives the config under which it was reached."""
     result = stored.result
-    rated = Verdict(result.findings, skipped=result.status == "skip").rated(spec.severity)
-    result = structs.replace(result, status=rated.status, findings=rated.findings)
-    return structs.replace(stored, result=result)
+    verdict = Verdict(result.findings, stored.samples, result.summary, skipped=result.status == "skip")
+    rated = _without_secrets(spec, verdict.rated(spec.severity))
+    result = structs.replace(result, status=rated.status, findings=rated.findings, summary=rated.summary)
+    return structs.replace(stored, result=result, samples=rated.samples)
+
+
+def with_earlier_faults(new: Record, before: Record | None) -> Record:
+    """For a run that found a fault and left something unchecked: the failures that it did not disprove stay."""
+    seen = {(finding.marker, finding.subject) for finding in new.result.findings}
+    earlier = before.result.findings if before else []
+    kept = [f for f in earlier if f.status == "fail" and (f.marker, f.subject) not in seen]
+    merged = Verdict([*new.result.findings, *kept]).rated({})
+    result = structs.replace(new.result, status=merged.status, findings=merged.findings)
+    return structs.replace(new, result=result, busy=False)
 
 
 def report(results: Iterable[Result], run_id: str) -> Report:

@@ -47,6 +47,17 @@ async def examine(spec: Spec, context: ProbeContext, build_case: CaseBuilder) ->
     return Examination(decide(spec.check, case), case)
 
 
+async def is_unchanged(spec: Spec, context: ProbeContext) -> bool:
+    """The check's quick look after a job."""
+    assert spec.check.unchanged_by_job
+    try:
+        return await spec.check.unchanged_by_job(context, spec.settings)
+    except Exception:
+        return False  # the probe then meets the same trouble, and reports it
+    finally:
+        context.close()
+
+
 async def _observe(spec: Spec, context: ProbeContext) -> Any:
     try:
         return plain(await spec.check.probe(context, spec.settings))

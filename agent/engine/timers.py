@@ -74,9 +74,11 @@ class CheckTimers:
 
     def _on_job_ended(self) -> None:
         self._not_before = {name: at for name, at in self._not_before.items() if self._failures[name]}
-        names = [spec.name for spec in self._node.config.passive()]
-        self._monitor.void(names)  # the next job must not start on what was seen before this one ended
-        self._start(names)
+        # The monitor has heard of it first. The next prolog joins these probes, so nothing else runs with them.
+        names = [s.name for s in self._node.config.passive() if self._monitor.latest(s.name).void]
+        names = [name for name in names if not self._blocked_reason(self._node.config.checks[name])]
+        run = Run(self._node.config.agent.budget_seconds, background=True, max_age=math.inf)
+        self._tasks.start(self._monitor.run(names, run))
 
     def _start(self, names: Collection[str], *, urgent: bool = False) -> None:
         """Unless it is urgent, checks that share a reader with these run too, so that it is read once."""

@@ -139,20 +139,29 @@ class Gates:
             await self._renew_voided(request)
 
     async def _renew_voided(self, request: _Request) -> None:
-        """Renew what an event or a reload voided while the gate waited. Once only, since a storm has no end."""
-        if request.seconds_left() < _LEAST_USEFUL_SECONDS:
-            return
+        """Renew what an event or a reload voided while the gate waited. A job's end since then does not count.
+
+        Once only, since a storm has no end; after that, just the checks that yet another reload has added.
+        """
         await self._node.watchers.take_in()
         first = request.run
-        again = Run(
-            first.budget, first.job, id=first.id, started=first.started
-        )  # with none of the old readings
-        await self._renew(request, again, [latest for latest in self._covered(request.gate) if latest.void])
+        due = [latest for latest in self._covered(request.gate) if latest.void and not latest.job_ended]
+        while due and request.seconds_left() >= _LEAST_USEFUL_SECONDS:
+            # A new run, with none of the old readings.
+            await self._renew(request, Run(first.budget, first.job, id=first.id, started=first.started), due)
+            due = [
+                latest
+                for latest in self._covered(request.gate)
+                if latest.spec.name not in request.ran
+                and not latest.record
+                and self._is_due(latest, request.gate, self._node.clock.now())
+            ]
 
     async def _renew(self, request: _Request, run: Run, checks: list[Latest]) -> None:
         now = self._node.clock.now()
         due = [latest.spec.name for latest in checks if self._is_due(latest, request.gate, now)]
         run.urgent = not request.gate.afresh and any(latest.record and latest.void for latest in checks)
+        run.max_age = request.gate.max_age_seconds
         request.ran |= dict.fromkeys(due) | await self._monitor.run(due, run)
 
     def _is_due(self, latest: Latest, gate: GateTable, now: Moment) -> bool:
@@ -217,6 +226,8 @@ class Gates:
                 CheckFindings(spec.name, findings, self._grace.of(spec.key), spec.enforce, silenced)
             )
         holds = self._holds.findings(now, name)
+        if stuck_load and self._overrides.silenced(stuck_load.subject, now):
+            stuck_load = None
         return policy.decide(
             gate,
             checks,

@@ -40,9 +40,13 @@ class Holds:
         detail = f"the stored fact {key} cannot be read; healthctl clear {owner} --why TEXT drops it"
         return STATE_UNREADABLE(key, detail, status="error" if keys.may_deny(key) else "warn")
 
+    def is_paused(self) -> bool:
+        """Whether probes must keep off the hardware."""
+        return self._overrides.stops_probes and not self._despite_pause
+
     def blocked_reason(self, spec: Spec) -> str:
         """Why this check may not probe now, or empty. Its result does not go stale meanwhile."""
-        if self._overrides.pause and not self._despite_pause:
+        if self.is_paused() and not spec.check.reads_kernel_log:
             return f"the node is paused {self._overrides.pause}"
         if burning := burnin_lease.held_by_another(self._node.leases):
             return burnin_lease.denial(burning).detail

@@ -1,14 +1,16 @@
 """What an operator can do to a node. Each action is in history, with who and why, before it is confirmed."""
 
 import asyncio
+import math
 import time
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from agent.config.schema import VALIDATE, Duration, Spec
 from agent.config.tables import suggestion
 from agent.engine import exclusive
 from agent.engine.context import Run
+from agent.engine.jobs import Jobs
 from agent.engine.monitor import Monitor
 from agent.engine.node import Node
 from agent.errors import UsageError
@@ -18,10 +20,11 @@ from agent.gates.grace import GraceFiles
 from agent.gates.holds import Holds
 from agent.state import keys
 from agent.state.overrides import Overrides, Term
-from checks import Clear
+from checks import Clear, ProbeError
 
 NODE = "node"  # what `clear` calls the node's own record of drains
 _PROBES_SECONDS = 60.0
+_LOOK_FOR_JOBS_SECONDS = 3.0
 
 
 class Action(Struct, frozen=True, forbid_unknown_fields=True):
@@ -30,6 +33,8 @@ class Action(Struct, frozen=True, forbid_unknown_fields=True):
     check: str = ""
     subject: str | None = None
     seconds: Duration = 0  # 0 ends a silence or a drill
+    when_idle: bool = False
+    asked_at: float | None = None  # an uptime, if the request may have waited
 
 
 class Receipt(Struct):
@@ -47,14 +52,19 @@ class Operators:
         holds: Holds,
         overrides: Overrides,
         grace: GraceFiles,
+        jobs: Jobs,
     ) -> None:
         self._node, self._monitor, self._gates = node, monitor, gates
         self._holds, self._overrides, self._grace = holds, overrides, grace
+        self._jobs = jobs
         self._resuming = asyncio.Lock()
+        self._next_look_for_jobs = 0.0
 
     async def clear(self, action: Action) -> Receipt:
         if action.check == NODE and NODE not in self._monitor:
             return await self._clear_node(action)
+        if action.check not in self._monitor and (lifted := self._lift(action)):
+            return await self._done("clear", action, lifted.removeprefix("; "))
         spec = self._spec(action.check)
         return await (self._clear_verdict if spec.check.active else self._clear_memory)(spec, action)
 
@@ -75,13 +85,50 @@ class Operators:
         )
 
     async def pause(self, action: Action) -> Receipt:
-        leases = self._node.leases
+        overrides = self._overrides
+        if action.when_idle and not self._node.watchers.watching and (busy := await self._why_not_idle()):
+            raise UsageError(f"nothing was done: {busy}, and only a running agent can wait for that to end")
         async with self._resuming:
-            renewed = self._overrides.pause is not None
-            term = self._overrides.pause = self._term(action)
-            receipt = await self._done("pause", action, f"paused {term}")
-        if renewed:
-            return receipt
+            renewed = overrides.stops_probes
+            waits = action.when_idle and not renewed
+            overrides.pause, overrides.pause_when_idle = self._term(action), action.seconds if waits else 0
+            message = f"pausing {overrides.pause.waiting()}" if waits else f"paused {overrides.pause}"
+            receipt = await self._done("pause", action, message)
+        if waits:
+            while overrides.pause_when_idle:
+                await self._begin_pause_if_idle()
+                await asyncio.sleep(0.1)
+            if overrides.pause is None:
+                raise UsageError("the node was resumed before it became idle, so it is not paused")
+            receipt = Receipt(f"paused {overrides.pause}", await self._node.store.flush())
+        if not renewed:
+            receipt.message += await self._stop_probes()
+        if busy := await self._why_not_idle():
+            receipt.message += f"; but {busy} (--when-idle waits for jobs to end)"
+        return receipt
+
+    async def _why_not_idle(self) -> str:
+        children = self._node.children("pause", self._node.config.agent.budget_seconds)
+        try:
+            return await self._jobs.why_not_idle(children, Run(background=True))
+        except ProbeError as error:
+            return f"cannot tell whether a job is here: {error.finding.detail}"
+        finally:
+            children.close()
+
+    async def _begin_pause_if_idle(self) -> None:
+        overrides, waiting = self._overrides, self._overrides.pause
+        if waiting is None or time.monotonic() < self._next_look_for_jobs:
+            return
+        self._next_look_for_jobs = time.monotonic() + _LOOK_FOR_JOBS_SECONDS
+        if not await self._why_not_idle() and overrides.pause is waiting and overrides.pause_when_idle:
+            until = self._node.clock.now().later(overrides.pause_when_idle)
+            overrides.pause, overrides.pause_when_idle = structs.replace(waiting, until=until), 0
+            await self._done("pause", Action(waiting.who, waiting.why), f"paused {overrides.pause}")
+
+    async def _stop_probes(self) -> str:
+        """Gives the end of a message if one will not stop."""
+        leases = self._node.leases
         deadline = time.monotonic() + _PROBES_SECONDS
         await exclusive.preempt(leases, None, _PROBES_SECONDS)
         await self._monitor.wait_for_probes(
@@ -91,8 +138,8 @@ class Operators:
         while any(time.monotonic() < holder.deadline < deadline for holder in leases.holders()):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         if stuck := sorted({holder.note.check for holder in leases.stuck()}):
-            receipt.message += f"; but a probe of {', '.join(stuck)} is stuck and may hold its device"
-        return receipt
+            return f"; but a probe of {', '.join(stuck)} is stuck and may hold its device"
+        return ""
 
     async def resume(self, action: Action) -> Receipt:
         async with self._resuming:
@@ -103,15 +150,19 @@ class Operators:
             self._monitor.void(self._node.config.checks)
             with self._holds.despite_pause():
                 answer = await self._gates.ask(VALIDATE, act=True)
-            self._overrides.pause = None
+            self._overrides.pause, self._overrides.pause_when_idle = None, 0
             verdict = f"validate denies: {answer.reason}" if answer.reason else "validate admits"
             receipt = await self._done("resume", action, f"resumed; {verdict}")
         receipt.admits = answer.decision.admits
         return receipt
 
-    async def end_overdue_pause(self) -> None:
+    async def follow_pause(self) -> None:
+        """Begin a pause that waits for jobs to end, or end one whose time is up."""
         pause = self._overrides.pause
-        if pause and self._node.clock.now().has_passed(pause.until) and not self._resuming.locked():
+        if self._overrides.pause_when_idle:
+            if not self._resuming.locked():
+                await self._begin_pause_if_idle()
+        elif pause and self._node.clock.now().has_passed(pause.until) and not self._resuming.locked():
             await self.resume(Action("healthctl", "its time is up"))
 
     async def _clear_node(self, action: Action) -> Receipt:
@@ -125,17 +176,27 @@ class Operators:
     async def _clear_memory(self, spec: Spec, action: Action) -> Receipt:
         if why := self._holds.blocked_reason(spec):
             raise UsageError(f"nothing was cleared, since {spec.name} cannot look now: {why}")
-        before = self._monitor.latest(spec.name).record
+        await self._node.watchers.take_in()
+        if spec.check.reads_kernel_log and not self._monitor.latest(spec.name).record:
+            # With no agent, the log up to the request has yet to be read.
+            await self._monitor.run([spec.name], Run(self._node.config.agent.budget_seconds, urgent=True))
+        clear = Clear(action.subject, action.asked_at or time.monotonic())
+        before, lifted = self._monitor.latest(spec.name).record, self._lift(action)
         run = Run(2 * self._node.config.agent.budget_seconds)
-        applied = await self._monitor.clear(spec.name, Clear(action.subject), run)
+        applied = await self._monitor.clear(spec.name, clear, run)
         after = self._monitor.latest(self._spec(spec.name).name).result  # a reload may have removed it
         if not applied:
-            raise UsageError(f"nothing was cleared, since {spec.name} could not run: {after.headline}")
+            problem = f"nothing was cleared, since {spec.name} could not run: {after.headline}{lifted}"
+            if lifted:
+                await self._done("clear", action, problem)
+            raise UsageError(problem)
         self._drop_undecodable(spec, action)
         message = f"cleared {spec.name} {action.subject}" if action.subject else f"cleared {spec.name}"
         if action.subject and before and before.result.signature == after.signature:
             message += ", which changed no finding"
-        receipt = await self._done("clear", action, f"{message}; now {after.status}: {after.headline}")
+        receipt = await self._done(
+            "clear", action, f"{message}{lifted}; now {after.status}: {after.headline}"
+        )
         receipt.admits = after.status != "fail"
         return receipt
 
@@ -145,9 +206,26 @@ class Operators:
             raise UsageError(
                 f"nothing was cleared: the verdict also concerns {', '.join(others)}; leave out --subject"
             )
+        record, asked_at = self._monitor.latest(spec.name).record, action.asked_at or math.inf
+        if (
+            failures
+            and record
+            and record.at.boot_id == self._node.clock.boot_id
+            and record.at.uptime > asked_at
+        ):
+            raise UsageError(f"nothing was cleared: {spec.name} has failed since you asked: {failures[0]}")
         self._monitor.drop_verdict(spec.name)
         self._drop_undecodable(spec, action)
-        return await self._done("clear", action, f"dropped the last verdict of {spec.name}")
+        return await self._done(
+            "clear", action, f"dropped the last verdict of {spec.name}{self._lift(action)}"
+        )
+
+    def _lift(self, action: Action) -> str:
+        """End the leases of the check's processes that will not die. Gives the end of a message."""
+        notes = self._node.leases.lift(action.check) if action.subject is None else []
+        return "".join(
+            f"; no longer waiting for its process ({note.process() or 'unknown'})" for note in notes
+        )
 
     def _drop_undecodable(self, spec: Spec, action: Action) -> None:
         if action.subject is None:  # else the fact may concern other subjects

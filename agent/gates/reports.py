@@ -9,7 +9,7 @@ from agent.clock import iso
 from agent.engine import results
 from agent.engine.monitor import Monitor
 from agent.engine.node import Node
-from agent.engine.results import Report, Result
+from agent.engine.results import Latest, Report, Result
 from agent.gates import policy, slurm_report
 from agent.gates.gates import Answer
 from agent.gates.holds import Holds
@@ -19,6 +19,7 @@ from agent.reasons import FLEET_GUARD, OUT_OF_SERVICE, REPEAT_OFFENDER
 from agent.state import keys
 from agent.state.overrides import Overrides
 from agent.state.standing import StoredStanding, cause_of
+from agent.text import span
 from checks import Finding
 from checks.contract.findings import worst
 
@@ -37,7 +38,7 @@ class Reports:
         self._holds, self._overrides, self._notices = holds, overrides, notices
 
     def latest(self) -> Report:
-        found = [latest.result for latest in self._monitor.all_latest()]
+        found = [self._with_age(latest) for latest in self._monitor.all_latest()]
         return self._report(found, self.agent_findings(), self._monitor.last_run_id)
 
     def of_gate(self, answer: Answer) -> dict[str, Any]:
@@ -92,6 +93,14 @@ class Reports:
         return FLEET_GUARD(
             marker, f"too many nodes are drained for {marker} of {check}, so this one keeps taking jobs"
         )
+
+    def _with_age(self, latest: Latest) -> Result:
+        """A result that cannot be renewed says so."""
+        result, record = latest.result, latest.record
+        if not record or latest.spec.check.active or not (why := self._holds.blocked_reason(latest.spec)):
+            return result
+        age = span(self._node.clock.now().since(record.at))
+        return structs.replace(result, summary=f"not checked for {age}, as {why}; then: {result.summary}")
 
     def _report(self, found: Iterable[Result], about_agent: list[Finding], run_id: str) -> Report:
         if about_agent:

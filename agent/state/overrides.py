@@ -20,6 +20,9 @@ class Term(Struct, frozen=True):
     def __str__(self) -> str:
         return f"by {self.who} until {iso(self.until.wall)}" + (f": {self.why}" if self.why else "")
 
+    def waiting(self) -> str:
+        return f"by {self.who} once the jobs here have ended" + (f": {self.why}" if self.why else "")
+
 
 class Overrides(Struct):
     silences: dict[str, Term] = {}
@@ -28,6 +31,11 @@ class Overrides(Struct):
     # Release 0.1.0 kept these here. They are read only to migrate them into the node's standing.
     repeat_offender: str = ""
     guarded: dict[str, Moment] = {}
+    pause_when_idle: float = 0  # the length of a pause that only closes the gates until the jobs have ended
+
+    @property
+    def stops_probes(self) -> bool:
+        return self.pause is not None and not self.pause_when_idle
 
     @classmethod
     def read(cls, store: Store) -> "Overrides":
@@ -50,7 +58,8 @@ class Overrides(Struct):
         """What closes every gate, whatever the checks say."""
         holds = []
         if self.pause and with_pause:
-            holds.append(PAUSED("", f"paused {self.pause}"))
+            detail = f"pausing {self.pause.waiting()}" if self.pause_when_idle else f"paused {self.pause}"
+            holds.append(PAUSED("", detail))
         if self.drill and not now.has_passed(self.drill.until):
             holds.append(DRILL("", f"not a real fault: a drill {self.drill}"))
         return holds

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import time
 
 from agent.config import files
 from agent.errors import UsageError
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 # With socket activation a connect succeeds while the agent is down, so only an answer shows that it lives.
 _FIRST_ANSWER_SECONDS = 5.0
 _SILENCE_SECONDS = 15.0
+ASKED_AT = "Healthctl-Asked-At"  # a header, with the uptime of the request
 
 
 class UnreachableError(UsageError):
@@ -63,12 +65,14 @@ def post(
 def _exchange(
     address: str | tuple[str, int], target: str, body: bytes, watch: "Callable[[dict[str, Any]], None] | None"
 ) -> "Any":
-    head = f"{target} HTTP/1.0\r\nAccept: application/x-ndjson\r\nContent-Length: {len(body)}\r\n\r\n"
+    head = f"{target} HTTP/1.0\r\nAccept: application/x-ndjson\r\nContent-Length: {len(body)}\r\n"
+    head += f"{ASKED_AT}: {time.monotonic()}\r\n\r\n"
     where = address if isinstance(address, str) else f"port {address[1]}"
     status, failure = b"", UnreachableError
     try:
         with _connect(address) as connection, connection.makefile("rb") as reply:
             connection.sendall(head.encode(errors="replace") + body)
+            _await_answer(connection)
             status = reply.readline().partition(b" ")[2][:3]
             connection.settimeout(_SILENCE_SECONDS)
             while reply.readline().strip():
@@ -92,8 +96,21 @@ def _exchange(
         if isinstance(error, PermissionError):
             failure = ForbiddenError
     if status == b"200":  # it took the work on, so doing that again here could do it twice
-        raise UsageError(f"the agent broke off ({problem}); healthctl status shows what came of it")
+        raise UsageError(
+            f"the agent broke off ({problem}) after it took the request, which may still take effect; "
+            "healthctl status and healthctl history show what came of it"
+        )
     raise failure(f"no answer from the agent at {where}: {problem}")
+
+
+def _await_answer(connection: socket.socket) -> None:
+    """The agent starts on a request only once it could write to us. So what we give up on never happens."""
+    try:
+        connection.recv(1, socket.MSG_PEEK)
+    except TimeoutError:
+        connection.shutdown(socket.SHUT_RD)  # from here on its write fails
+        if not connection.recv(1, socket.MSG_PEEK):
+            raise
 
 
 def _connect(address: str | tuple[str, int]) -> socket.socket:

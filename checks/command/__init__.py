@@ -24,7 +24,7 @@ from checks import (
     Summary,
 )
 from checks.command import lines, nagios
-from checks.command.vetting import vet
+from checks.command.vetting import first_word, vet
 
 OUTPUT_BYTES = 1 << 16
 _ACTIVE_SECONDS = 600
@@ -101,7 +101,7 @@ async def probe(context: Context, settings: Settings) -> Observation:
     env = {k: v for k, v in os.environ.items() if not k.startswith(_FOR_THE_AGENT)} | settings.env
     lease = f"command:{context.name}"
     vetted = await context.call(vet, (settings.command, env.get("PATH", os.defpath)), lease=lease)
-    argv = [vetted.result(_subject(settings)), *settings.command[1:]]
+    argv = [vetted.result(first_word(settings.command[0])), *settings.command[1:]]
     context.progress(f"running {_subject(settings)}")
     outcome = await context.execute(argv, lease=lease, env=env, keep_bytes=OUTPUT_BYTES)
     if settings.active:

@@ -22,20 +22,34 @@ _INLINE_ELSEWHERE = re.compile(r"-[alnpw]*[eE]")
 def vet(step: Step, asked: tuple[tuple[str, ...], str]) -> str:
     """The program's path. Runs in a child, since a script or a folder of PATH may be on a share that hangs."""
     argv, search_path = asked
-    step(f"looking for {argv[0]}")
+    name = first_word(argv[0])
+    step(f"looking for {name}")
     program = _find(argv[0], search_path)
     if program is None:
-        raise ProbeError(MISCONFIGURED(argv[0], _why_not(argv[0], search_path)))
+        raise ProbeError(MISCONFIGURED(name, _why_not(argv[0], search_path)))
     for file in code_of([program, *argv[1:]], search_path):
-        step(f"looking at {file}")
+        shown = _shown(file, argv)
+        step(f"looking at {shown}")
         try:
             os.stat(file)
-            how = writable_by_others(file)
+            shown, how = file, writable_by_others(file)
         except OSError as error:
-            raise ProbeError(MISCONFIGURED(file, f"cannot run {file}: {error.strerror}")) from None
+            raise ProbeError(MISCONFIGURED(shown, f"cannot run {shown}: {error.strerror}")) from None
         if how:
             raise ProbeError(MISCONFIGURED(file, f"root will not run {file}, which others can write ({how})"))
     return program
+
+
+def first_word(program: str) -> str:
+    """All that a finding says of the program: a whole command line, written as one item, may hold a password."""
+    word = next(iter(program.split()), program)
+    return word if "=" not in word else "the command"
+
+
+def _shown(file: str, argv: Sequence[str]) -> str:
+    """Until it is known to be a file, an argument that we take for a script may be a password."""
+    at = next((at for at, word in enumerate(argv) if at and os.path.abspath(word) == file), None)
+    return file if at is None or re.fullmatch(r"[\w./-]+\.(sh|bash|py|pl|rb)", argv[at]) else f"argument {at}"
 
 
 def _find(name: str, search_path: str) -> str | None:
@@ -46,8 +60,9 @@ def _find(name: str, search_path: str) -> str | None:
 def _why_not(name: str, search_path: str) -> str:
     if os.path.isabs(name) and os.path.exists(name):
         return f"{name} is not an executable file"
-    hint = "; give each argument as an item of the list" if " " in name else ""
-    return f"{name} does not exist{hint}" if "/" in name else f"{name} is not in PATH ({search_path}){hint}"
+    if (word := first_word(name)) != name:
+        return f"no program has the name that starts with {word}; give each argument as an item of the list"
+    return f"{name} does not exist" if "/" in name else f"{name} is not in PATH ({search_path})"
 
 
 def code_of(argv: Sequence[str], search_path: str) -> Iterator[str]:

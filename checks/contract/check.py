@@ -19,6 +19,7 @@ class Clear(Struct, frozen=True):
     """An operator's `healthctl clear`. The judge sees it once, and drops what it covers from memory."""
 
     subject: str | None = None
+    asked_at: float | None = None  # an uptime; the operator cannot have seen what came later
 
     def covers(self, subject: str) -> bool:
         return self.subject is None or pci_address(self.subject.lower()) == pci_address(subject.lower())
@@ -41,8 +42,12 @@ class Case(Struct, Generic[S, O, M], frozen=True):
         """The status that the finding will end up with."""
         return self.severity.get(finding.marker, self.severity.get(finding.reason, finding.status))
 
-    def cleared(self, subject: str) -> bool:
-        return any(clear.covers(subject) for clear in self.clears)
+    def cleared(self, subject: str, seen_at: float | None = None) -> bool:
+        """With `seen_at`, an uptime, only a clear that was asked for after that counts."""
+        return any(
+            clear.covers(subject) and (seen_at is None or clear.asked_at is None or seen_at <= clear.asked_at)
+            for clear in self.clears
+        )
 
 
 class Summary(Struct, frozen=True):
@@ -107,3 +112,7 @@ class Check(Struct, Generic[S, O, M], frozen=True, kw_only=True):
     markers_for: Callable[[S], Collection[str] | None] | None = None
     reads_kernel_log: bool = False  # and little else, so that it can judge a saved log
     figures: tuple[Metric, ...] = ()  # metrics that a burn-in compares between nodes only as they declare
+    # A job can change what it looks at, and no event would show that. So the next job waits for a new result.
+    after_job: bool = True
+    # For a built-in check: a quick look after a job. If it gives True, a result that admitted still stands.
+    unchanged_by_job: Callable[[Context, S], Awaitable[bool]] | None = None

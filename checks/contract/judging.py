@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
-from checks.contract.check import Case, Check, Clear, Remember, Skip, Summary
+from checks.contract.check import Case, Check, Remember, Skip, Summary
 from checks.contract.findings import (
     CRASHED,
     NO_RESULT,
@@ -97,7 +97,7 @@ def decide(check: Check[Any, Any, Any], case: Case[Any, Any, Any]) -> Verdict:
     except Exception as error:
         return Verdict([error_finding(error, "judge")], misfit=str(error))
     memory, complaint = _recall(check, case)
-    if complaint and Clear() in case.clears:
+    if complaint and any(clear.subject is None for clear in case.clears):
         verdict.memory, complaint = plain(memory), None
     try:
         for item in check.judge(structs.replace(case, observation=observation, memory=memory)):

@@ -2,7 +2,7 @@
 
 from checks import Check
 from checks.gpu.judge import Memory, judge
-from checks.gpu.probe import probe
+from checks.gpu.probe import probe, unchanged_by_job
 from checks.gpu.reasons import CODE
 from checks.gpu.settings import Settings
 from checks.readers.nvml import read_gpus
@@ -17,5 +17,6 @@ CHECK = Check(
     autodetect=True,
     part="gpu",
     readers=(read_gpus,),
+    unchanged_by_job=unchanged_by_job,
     probe_settings=(),
 )

@@ -2,7 +2,7 @@
 
 from checks import Check
 from checks.host.judge import Memory, judge
-from checks.host.probe import probe
+from checks.host.probe import probe, unchanged_by_job
 from checks.host.reasons import CODE
 from checks.host.settings import Settings
 
@@ -14,6 +14,7 @@ CHECK = Check(
     judge=judge,
     memory=Memory,
     autodetect=True,
+    unchanged_by_job=unchanged_by_job,
     probe_settings=(
         "mounts",
         "units",

@@ -95,6 +95,11 @@ def read_clock_synced(step: Step, _: None) -> bool:
     return state != _TIME_ERROR
 
 
+async def unchanged_by_job(context: Context, settings: Settings) -> bool:
+    """A job that fills the memory can get a service killed. All else here is beyond its reach, or takes time."""
+    return not settings.units
+
+
 async def probe(context: Context, settings: Settings) -> Observation:
     paths, timeout = context.paths, settings.probe_timeout_seconds
     mounts, mounts_error = _mounts(context, settings)

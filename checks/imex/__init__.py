@@ -13,6 +13,7 @@ CHECK = Check(
     codes=(CODE,),
     probe=probe,
     judge=judge,
+    after_job=False,
     memory=Memory,
     autodetect=True,
     readers=(read_gpus,),

@@ -114,6 +114,7 @@ CHECK = Check(
     codes=(CODE,),
     probe=probe,
     judge=judge,
+    after_job=False,
     memory=Ledger,
     autodetect=True,
     part="device",

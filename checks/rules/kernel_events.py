@@ -179,11 +179,12 @@ class Ledger(Struct):
         if lost:
             self.lost, self.lost_at = self.lost + lost, uptime
 
-    def clear(self, covers: Callable[[str], bool]) -> None:
+    def clear(self, covers: Callable[[str, float | None], bool]) -> None:
+        """What was read after the operator asked stays open."""
         for entry in self.entries:
-            if covers(entry.event.kind.subject):
+            if covers(entry.event.kind.subject, entry.event.read_at):
                 entry.settle()
-        if covers(""):
+        if covers("", None):
             self.lost = 0
 
     def standing(

@@ -172,5 +172,6 @@ CHECK = Check(
     codes=(CODE,),
     probe=probe,
     judge=judge,
+    after_job=False,
     probe_settings=("path", "probe_subdir", "require_paths_on_mount", "probe_user"),
 )

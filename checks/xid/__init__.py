@@ -220,6 +220,7 @@ CHECK = Check(
     codes=(XID, SXID),
     probe=probe,
     judge=judge,
+    after_job=False,
     memory=Memory,
     autodetect=True,
     part="gpu",

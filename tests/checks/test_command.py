@@ -172,6 +172,16 @@ def test_a_missing_program_or_script_is_a_misconfiguration(node):
     assert refusal("sh", "-ec", "test -e /gone", "/gone") == ""
 
 
+@pytest.mark.parametrize(
+    "argv",
+    [["ipmitool -U admin -P hunter2 sdr"], ["/bin/tool x/hunter2"], ["X=hunter2 y"], ["sh", "ab/hunter2"]],
+)
+def test_a_refusal_quotes_no_argument(argv):
+    with pytest.raises(ProbeError) as refused:
+        vet(lambda name: pytest.fail(name) if "hunter2" in name else None, (tuple(argv), os.defpath))
+    assert "hunter2" not in repr(refused.value.finding)
+
+
 def test_root_refuses_code_that_others_can_write_but_not_data(node, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     loose = script(node, "true")
@@ -193,7 +203,7 @@ def test_the_agent_runs_commands_contains_them_and_gates_on_an_active_one(node):
         "flood": script(node, "exec yes OK", "flood"),
         "hangs": script(node, f"sleep 300 & echo $! >{pid}; trap '' TERM; wait", "hangs"),
     }
-    extra = {"plugin": "env = { SITE = 'here' }", "hangs": "timeout_seconds = 2"}
+    extra = {"plugin": "env = { SITE = '42' }", "hangs": "timeout_seconds = 2"}
     node.configure(
         "".join(
             f"[checks.{name}]\ntype = 'command'\ncommand = ['{file}', '$HOME;']\n"
@@ -204,7 +214,7 @@ def test_the_agent_runs_commands_contains_them_and_gates_on_an_active_one(node):
         + f"command = ['sh', '-c', 'touch {ran}; echo NaN; exit 2']"
     )
     report = node.serve().report()
-    assert report["plugin"]["summary"] == "OK $HOME; here"
+    assert report["plugin"]["summary"] == "OK $HOME; 42"
     assert node.metric("command_value_seconds", check="plugin", label="t") == 0.005
     assert markers(report["killed"]) == markers(report["flood"]) == ["CHECK_ERROR[CRASHED]"]
     assert markers(report["hangs"]) == ["CHECK_ERROR[TIMEOUT]"]

@@ -1,9 +1,10 @@
 """The routes. Those that only read are served everywhere; whatever acts, on the socket alone."""
 
 import asyncio
+import contextlib
 import logging
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import msgspec
@@ -25,6 +26,7 @@ from agent.gates.operators import Action
 from agent.state.entries import Query
 from agent.tasks import Tasks
 from agent.text import printable
+from agent.tools.client import ASKED_AT
 from checks.contract.judging import encode
 from decoding import decode
 
@@ -109,7 +111,9 @@ class Routes:
             log.error("internal error in %s", path, exc_info=error)
             return line(f"internal error: {error!r}", 500)
 
-    async def stream(self, request: BaseRequest, work: Awaitable[object], watch: set[str]) -> StreamResponse:
+    async def stream(
+        self, request: BaseRequest, work: Coroutine[Any, Any, object], watch: set[str]
+    ) -> StreamResponse:
         """Lines of JSON: progress and heartbeats, by which a client tells slow from frozen, then the end."""
 
         async def finish() -> dict[str, object]:
@@ -124,12 +128,15 @@ class Routes:
             if progress.check in watch:
                 pending[progress.check, progress.subject] = progress
 
-        task = self._tasks.start(finish())  # it carries on if the client leaves
+        task = None
         response = StreamResponse(headers={"Content-Type": "application/x-ndjson"})
         unsubscribe = self._node.events.subscribe(Progress, note_progress)
         try:
             await response.prepare(request)
             await response.write(encode({"checks": sorted(watch)}) + b"\n")
+            if request.transport is None or request.transport.is_closing():
+                return response  # the client gave up before we answered, and has reported a failure
+            task = self._tasks.start(finish())  # it carries on if the client leaves
             while not (await asyncio.wait([task], timeout=0.2 if watch else _HEARTBEAT_SECONDS))[0]:
                 update = encode({"progress": list(pending.values())})
                 pending.clear()
@@ -143,6 +150,8 @@ class Routes:
             pass
         finally:
             unsubscribe()
+            if task is None:
+                work.close()
         return response
 
     async def _gate(self, request: BaseRequest) -> StreamResponse:
@@ -228,7 +237,10 @@ class Routes:
 
     async def _act(self, request: BaseRequest) -> StreamResponse:
         act = getattr(self._operators, request.path.rpartition("/")[2])
-        return await self.stream(request, act(await body(request, Action)), set())
+        action = await body(request, Action)
+        with contextlib.suppress(ValueError):
+            action = msgspec.structs.replace(action, asked_at=float(request.headers.get(ASKED_AT, "")))
+        return await self.stream(request, act(action), set())
 
 
 def line(text: str, status: int = 200) -> Response:

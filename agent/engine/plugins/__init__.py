@@ -48,6 +48,7 @@ def describe(plugin: str, settings: dict[str, Any]) -> Described:
         part=described.part,
         active=described.active,
         probe_settings=described.probe_settings,
+        after_job=described.after_job,
     )
     return Described(proxy, described.problem, unloadable=outcome.value is None)
 

@@ -63,6 +63,7 @@ class _Context(ProbeContext):
 def describe(step: Step, asked: tuple[str, dict[str, Any]]) -> Description:
     check = _load(step, asked[0])
     described = Description(check.description, check.codes, check.part, check.active, _probe_settings(check))
+    described.after_job = check.after_job
     try:
         settings = Tables({}).convert("", asked[1], check.settings)
     except ConfigError as error:

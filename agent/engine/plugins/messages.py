@@ -16,6 +16,7 @@ class Description(Struct):
     active: Active | None = None
     probe_settings: tuple[str, ...] | None = None
     problem: tuple[str, str] | None = None  # a key of its settings, and what is wrong with it
+    after_job: bool = True
 
 
 class PluginRequest(Struct):

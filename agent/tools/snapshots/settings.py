@@ -3,7 +3,7 @@
 from typing import Any
 
 from agent.config.schema import Spec
-from agent.tools.snapshots.secrets import REMOVED
+from agent.config.secrets import REMOVED
 from checks.contract.judging import plain
 
 

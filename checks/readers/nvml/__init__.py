@@ -14,6 +14,7 @@ __all__ = [
     "Gpus",
     "Hbm",
     "Return",
+    "last_gpus",
     "observe_gpus",
     "read_gpus",
     "survey_gpus",
@@ -29,6 +30,12 @@ async def observe_gpus(context: Context) -> Gpus:
     """The shared reading. For a named check NVML is asked even if the bus is empty, as in a sandbox."""
     gpus = await context.shared(read_gpus)
     return await context.shared(_read_unlisted) if not gpus and context.named else gpus
+
+
+def last_gpus(context: Context) -> Gpus | None:
+    """What `observe_gpus` last gave, in any run."""
+    gpus = context.last(read_gpus)
+    return context.last(_read_unlisted) if gpus == {} and context.named else gpus
 
 
 async def _read_unlisted(context: Context) -> Gpus:

@@ -94,6 +94,10 @@ def _read_identity(device: Device, gpu: Gpu) -> None:
     serial = device.ask("serial", "Serial")
     gpu.serial = serial if serial and serial.strip("0") else None
     gpu.mig = _first_flag(device.ask("MIG mode", "MigMode"))
+    read_recovery_action(device, gpu)
+
+
+def read_recovery_action(device: Device, gpu: Gpu) -> None:
     [gpu.recovery_action] = device.fields("recovery action", [_RECOVERY_ACTION])
     if gpu.recovery_action is None and "recovery action" not in gpu.failures:
         # Drivers 550 and 560 have two flags instead, for what became actions 1 and 4.
@@ -127,6 +131,10 @@ def _read_state(device: Device, gpu: Gpu) -> None:
         gpu.performance_state = state
     if (c2c := device.ask("C2C mode", "C2cModeInfoV1")) is not None:
         gpu.c2c = bool(c2c.isC2cEnabled)
+    read_processes(device, gpu)
+
+
+def read_processes(device: Device, gpu: Gpu) -> None:
     for version in ("v3", "v2"):
         if (processes := device.ask("processes", f"ComputeRunningProcesses_{version}")) is not None:
             gpu.pids = sorted({process.pid for process in processes})

@@ -159,7 +159,7 @@ env = { LICENCE = "swordfish" }
 """
     node.configure(table)
     node.serve()
-    assert node.gate().endswith("hunter2 and swordfish refused")
+    assert node.gate().endswith("REDACTED and REDACTED refused")
     text = node.healthctl("snapshot", "-o", "-").stdout
     assert ("hunter2" in text, "swordfish" in text) == (False, False)
     # Under the real config, whose secrets are no change of the command.
