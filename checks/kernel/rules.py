@@ -4,6 +4,7 @@ A message that starts with a process name lets a job choose its first 15 charact
 on. So each pattern holds from the start of a record, and records that start with a process are passed over.
 """
 
+import functools
 import re
 from collections.abc import Mapping
 
@@ -20,18 +21,22 @@ class _Rules:
     """The first match wins, and its group, if any, is the subject."""
 
     def __init__(self, *tables: Mapping[Reason, list[str]]) -> None:
-        rules = [
-            (reason, each) for table in tables for reason, patterns in table.items() for each in patterns
+        self._rules = [
+            (reason, each) for table in tables for reason, rules in table.items() for each in rules
         ]
-        # One expression, with a group around each pattern, is many times faster than trying them in turn.
-        self._any = re.compile("|".join(f"(?P<rule{n}>{pattern})" for n, (_, pattern) in enumerate(rules)))
-        self._reasons = {f"rule{n}": reason for n, (reason, _) in enumerate(rules)}
+
+    @functools.cached_property  # most commands import this check and never run it
+    def _any(self) -> re.Pattern[str]:
+        # One expression is many times faster than trying each in turn. The group that tells them apart comes
+        # last, so that a rule is passed over at its first letter.
+        return re.compile("|".join(f"(?:{rule})(?P<rule{n}>)" for n, (_, rule) in enumerate(self._rules)))
 
     def match(self, text: str) -> tuple[Reason, str] | None:
         match = self._any.match(text)
         if not (match and match.lastgroup) or _FROM_A_PROCESS.match(text):
             return None
-        return self._reasons[match.lastgroup], next(filter(None, match.groups()[match.lastindex :]), "")
+        reason, _ = self._rules[int(match.lastgroup.removeprefix("rule"))]
+        return reason, next(filter(None, match.groups()), "")
 
 
 # The reason and subject of the fault that a record shows, and of the one that it says is over.

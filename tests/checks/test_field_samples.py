@@ -11,8 +11,11 @@ from checks import KernelLog, Paths, host, kernel, pcie, rdma, xid
 from checks.contract.findings import worst
 from checks.kernel.digest import HostDigest
 from checks.readers import saved_log
+from checks.readers.nvml import session
 from checks.testing import Bench
 from checks.xid.digest import DriverDigest
+from tests.checks.test_nvidia_samples import cases, load_here
+from tests.standins.nvml_dumps import load_dump
 
 
 def status_of(log):
@@ -89,3 +92,11 @@ def test_an_ipoib_interface_that_is_required_fails_at_first_sight(node, samples)
         "fail",
         ["INTERFACE_DOWN"],
     )
+
+
+@pytest.mark.parametrize(("path", "accepted"), cases("nvidia", "expected", "smi/"))
+def test_pcie_finds_nothing_on_a_healthy_machines_gpus(node, monkeypatch, request, path, accepted):
+    load_here(load_dump(node, path.read_text()), monkeypatch)
+    request.addfinalizer(session.initialise.cache_clear)
+    verdict = Bench(pcie.CHECK).run(Paths(str(node.procfs), str(node.sysfs), devfs=str(node.devfs)))
+    assert verdict.status in ("skip", "pass", *accepted), verdict.findings

@@ -6,6 +6,7 @@ from checks import KernelRecord
 from checks.kernel.digest import HostDigest
 from checks.kernel.settings import Settings
 from checks.readers import saved_log
+from checks.readers.saved_log import lines
 from checks.xid.digest import DriverDigest
 from tests.checks.kernel_messages import CASES
 from tests.checks.readers.test_saved_log import KERNEL_HEADERS, WEAK_HEADERS
@@ -61,22 +62,20 @@ def live():
 
 
 @pytest.mark.parametrize("prefix", KERNEL_HEADERS + WEAK_HEADERS)
-def test_every_rules_line_gives_the_same_verdict_under_every_prefix(tmp_path, live, prefix):
-    file, hidden = tmp_path / "log", []
-    for message, expected in live.items():
-        file.write_text("".join(f"{prefix}{line}\n" for line in message.split("\n")))
-        if kinds(saved_log.read(str(file))) != expected:
-            hidden.append(message)
-    assert hidden == []
+def test_every_rules_line_gives_the_same_verdict_under_every_prefix(live, prefix):
+    def saved(message):
+        return lines.parse(enumerate(lines.tidy(prefix + line) for line in message.split("\n")))
+
+    assert [message for message, expected in live.items() if kinds(saved(message)) != expected] == []
 
 
 @pytest.mark.parametrize("prefix", ["", "[ 1.000000] ", "gpu001: "])
 def test_a_header_in_a_files_name_forges_nothing(tmp_path, prefix):
     forged = (f"{header}{line}" for header in ("[ 1.000000] ", "kernel: ", "<4>") for line in HOST + DRIVER)
-    lines = (
+    log = (
         f"{prefix}process '/tmp/ {name}' started with executable stack\n"
         for name in forged
         if "\n" not in name
     )
-    (tmp_path / "log").write_text("".join(lines))
+    (tmp_path / "log").write_text("".join(log))
     assert kinds(saved_log.read(str(tmp_path / "log"))) == []
