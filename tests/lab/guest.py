@@ -33,10 +33,16 @@ class Channel:
         self.unread = b""
 
     def ask(self, request, timeout):
+        return self.receive(self.send(request, timeout), timeout)
+
+    def send(self, request, timeout):
         number = next(self.ids)
-        deadline = time.monotonic() + timeout
         self.socket.settimeout(timeout)
         self.socket.sendall(json.dumps({**request, "id": number}).encode() + b"\n")
+        return number
+
+    def receive(self, number, timeout):
+        deadline = time.monotonic() + timeout
         while True:
             while b"\n" not in self.unread:
                 self.socket.settimeout(max(deadline - time.monotonic(), 0.001))
@@ -97,9 +103,11 @@ class Guest:
         self.qmp("qmp_capabilities")
         console = self.folder / "console"
         deadline = time.monotonic() + BOOT_SECONDS
+        # Asked once: QEMU holds requests until the guest reads them, and a backlog would slow the boot.
+        greeting = self._shell.send({"command": "true", "timeout": BOOT_SECONDS, "stdin": ""}, timeout=5)
         while time.monotonic() < deadline and "Kernel panic" not in console.read_text():
             with contextlib.suppress(TimeoutError):
-                self._shell.ask({"command": "true", "timeout": 30, "stdin": ""}, timeout=5)
+                self._shell.receive(greeting, timeout=5)
                 return
         raise TimeoutError(f"the guest did not boot:\n{console.read_text()[-4000:]}")
 
