@@ -206,6 +206,7 @@ def test_a_restart_waits_for_no_unkillable_process_and_the_watchdog_replaces_a_f
     assert "Watchdog timeout" in installed.run("journalctl -u healthctl -o cat")
 
 
+@pytest.mark.full
 def test_removal_keeps_only_config_and_state_and_a_purge_keeps_nothing(installed):
     installed.run(f"rm -rf {DROP_IN}; dpkg -r healthctl")
     left = {path for path in installed.run(FILES).split() if not path.startswith("/var/lib/dpkg/")}
