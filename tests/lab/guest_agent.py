@@ -42,7 +42,8 @@ class GuestAgent:
         # The first wait is in the guest, since every request takes the one CPU away from the start.
         self.guest.run(
             f""": >{self.log_file}; {self.command} serve >{self.log_file} 2>&1 & echo $! >/run/lab-agent.pid
-            while kill -0 $! && [[ $(<{self.log_file}) != *"is listening"* ]]; do sleep 1; done"""
+            while kill -0 $! && [[ $(<{self.log_file}) != *"is listening"* ]]; do sleep 1; done""",
+            timeout=200,
         )
 
         def answers():
