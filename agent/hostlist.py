@@ -1,13 +1,13 @@
 """Slurm's host lists, such as `gpu[001-072],rack[1-2]n[01,03]`."""
 
 import itertools
-import math
 import re
 from collections.abc import Iterable
 
 from agent.errors import UsageError
 
 MAX_HOSTS = 100_000
+MAX_NAME = 255
 
 _IPV6 = re.compile(r"\[[0-9a-fA-F.]*:[0-9a-fA-F:.]*\](:\d{1,5})?", re.ASCII)
 _ITEM = re.compile(r"(?:[\w.:-]|\[[^\[\]]*\])+", re.ASCII)
@@ -21,12 +21,17 @@ def expand(text: str, *, wildcards: bool = False) -> list[str]:
     items = _PATTERN if wildcards else _ITEM
     if stray := items.sub("", text).replace(",", "").strip():
         what = "an unmatched bracket" if stray[0] in "[]" else f"the character {stray[0]!r}"
-        raise UsageError(f"the host list {text} has {what}; write it like gpu[001-072],login1")
+        raise UsageError(f"the host list {_short(text)} has {what}; write it like gpu[001-072],login1")
     names: list[str] = []
     for item in items.findall(text):
         pieces = [item] if _IPV6.fullmatch(item) else re.split(r"\[(.*?)\]", item, flags=re.DOTALL)
-        choices = [_numbers(piece, item) if at % 2 else [piece] for at, piece in enumerate(pieces)]
-        _require_few(len(names) + math.prod(map(len, choices)), item)
+        choices, count, length = [], 1, 0
+        for at, piece in enumerate(pieces):  # each is counted before the next is spelt out
+            choices.append(_numbers(piece, item) if at % 2 else [piece])
+            count, length = count * len(choices[-1]), length + max(map(len, choices[-1]))
+            _require_few(len(names) + count, item)
+            if length > MAX_NAME:
+                raise UsageError(f"{_short(item)} gives a name of more than {MAX_NAME} characters")
         names += map("".join, itertools.product(*choices))
     return list(dict.fromkeys(names))
 
@@ -50,7 +55,9 @@ def _numbers(ranges: str, item: str) -> list[str]:
     for written in ranges.split(","):
         found = _RANGE.fullmatch(written.strip())
         if not found or int(found[1]) > int(found[2] or found[1]):
-            raise UsageError(f"in {item}, {written!r} is not a number or a rising range such as 001-072")
+            raise UsageError(
+                f"in {_short(item)}, {_short(written)!r} is not a number or a rising range such as 001-072"
+            )
         first, last = int(found[1]), int(found[2] or found[1])
         _require_few(len(numbers) + last - first + 1, item)
         numbers += (str(number).zfill(len(found[1])) for number in range(first, last + 1))
@@ -59,7 +66,11 @@ def _numbers(ranges: str, item: str) -> list[str]:
 
 def _require_few(count: int, item: str) -> None:
     if count > MAX_HOSTS:
-        raise UsageError(f"{item} makes the host list longer than {MAX_HOSTS} names")
+        raise UsageError(f"{_short(item)} makes the host list longer than {MAX_HOSTS} names")
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= 100 else f"{text[:100]}..."
 
 
 def _ranges(numbers: list[str]) -> str:

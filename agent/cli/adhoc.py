@@ -7,7 +7,9 @@ from typing import Any
 
 import msgspec
 
+from agent import display
 from agent.cli.arguments import own_job
+from agent.cli.commands._agent import why_state_is_hidden
 from agent.config import files
 from agent.config.build import Document, read_documents
 from agent.config.schema import AgentTable, Config
@@ -31,6 +33,9 @@ def check(arguments: argparse.Namespace, watch: Callable[[dict[str, Any]], None]
     config = configure(arguments.config, names, arguments.set, arguments.budget)
     specs = list(config.checks.values()) if names else config.passive()
     records = _saved_log(arguments.log, config) if arguments.log else None
+
+    if not records and (why := why_state_is_hidden(config.paths.state_dir)):
+        display.complain(f"{why}, so this shows only what is wrong now")
 
     async def work(parts: Parts) -> Report:
         watch({"checks": [spec.name for spec in specs]})
@@ -82,13 +87,15 @@ def _setting(name: str, text: str) -> Document:
     key, equals, written = text.partition("=")
     if not (equals and key.strip()):
         raise UsageError(f"--set takes KEY=VALUE, not {text!r}")
+    if key.count(".") > files.MAX_DEPTH:
+        raise UsageError(f"--set: {key[:80]}: is nested more than {files.MAX_DEPTH} deep")
     try:
         value = files.parse(f"value = {written}")["value"]
     except ValueError:
         value = written
     for part in reversed(key.strip().split(".")):
         value = {part: value}
-    return "--set", {"checks": {name: value}}
+    return files.within_limits("--set", {"checks": {name: value}})
 
 
 def _log_checks() -> list[str]:

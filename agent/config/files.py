@@ -4,7 +4,7 @@ import os
 import stat
 
 from agent.errors import UsageError
-from decoding import decode, text_of
+from decoding import decode, encoding_of, text_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 
 DEFAULT_CONFIG = "/etc/healthctl/config.toml"
 SYSTEM_SOCKET = "/run/healthctl/agent.sock"
+SYSTEM_STATE = "/var/lib/healthctl"
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+_ENDLESS_KEY_PARTS = 200
+_LARGEST = 1 << 63
 # What a config picks up on its way through a wiki or a chat, and an editor does not show.
 _PASTED = {
     "\u201c\u201d\u2018\u2019": " It has typographic quotes; use plain ones.",
@@ -49,32 +54,79 @@ def config_files(named: str | None) -> list[str]:
 
 
 def read_text(path: str) -> str:
+    data = _read_bytes(path)
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{path}: is larger than {MAX_BYTES >> 20} MiB, which no config may be")
     try:
-        with open(path, "rb") as file:
-            data = file.read()
-        return text_of(data).replace("\r\n", "\n").replace("\r", "\n")
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
+        return _with_plain_line_ends(text_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}: line {line} has a byte that is not UTF-8; save it as UTF-8") from None
 
 
+def _read_bytes(path: str) -> bytes:
+    """One byte past the limit at most. A pipe that nobody writes to is not waited for."""
+    try:
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            os.set_blocking(file.fileno(), True)
+            data = file.read(MAX_BYTES + 1)
+            if not data and stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
+                raise ConfigError(f"{path}: is a pipe with nothing in it")
+            return data
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+
+
+def _with_plain_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def parse(text: str) -> "Table":
     """Raises ValueError."""
+    if text.count(".") >= _ENDLESS_KEY_PARTS and _has_endless_key(text):
+        raise ValueError("it is nested too deeply")
     table: Table = decode(text, syntax="toml")
     return table
+
+
+def _has_endless_key(text: str) -> bool:
+    """The parser's time grows with the square of a dotted key's length."""
+    import re
+
+    part = r"""[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*"""
+    lines = (line for line in text.split("\n") if line.count(".") >= _ENDLESS_KEY_PARTS)
+    return any(re.search(rf"(?:^|[\[{{,])(?:{part}\.){{{_ENDLESS_KEY_PARTS}}}", line) for line in lines)
+
+
+def within_limits(file: str, table: "Table") -> "Document":
+    """Refuses what is nested too deeply, and numbers that nothing can count with or store."""
+
+    def walk(value: object, key: str, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise ConfigError(f"{file}: {key[:80]}: is nested more than {MAX_DEPTH} deep")
+        if isinstance(value, dict):
+            for name, item in value.items():
+                walk(item, f"{key}.{name}" if key else name, depth + 1)
+        elif isinstance(value, list):
+            for item in value:
+                walk(item, key, depth + 1)
+        elif isinstance(value, int | float) and not -_LARGEST <= value < _LARGEST:
+            raise ConfigError(f"{file}: {key}: expected a number <= 9e18 in size, and a finite one")
+
+    walk(table, "", 0)
+    return file, table
 
 
 def read_document(path: str) -> "Document":
     text = read_text(path)
     try:
-        return path, parse(text)
+        table = parse(text)
     except ValueError as error:
         hint = "".join(hint for marks, hint in _PASTED.items() if set(text) & set(marks))
         if any(f"={word}" in text.replace(" ", "") for word in ("True", "False", "TRUE", "FALSE")):
             hint += " Write true and false in lower case."
         raise ConfigError(f"{path}: not valid TOML: {error}.{hint}") from None
+    return within_limits(path, table)
 
 
 def merge(documents: "list[Document]") -> "tuple[Table, dict[str, str]]":
@@ -133,11 +185,16 @@ def applying(documents: "list[Document]", host_name: str, slurm_node: object = N
 def locate(named: str | None) -> dict[str, str]:
     """The agent's `socket`, `state_dir` and `listen`, even from a config that is broken elsewhere."""
     texts = {}
-    for path in config_files(named):
+    try:
+        paths = config_files(named)
+    except ConfigError:
+        paths = [main_file(named)]
+    for path in paths:
         try:
-            texts[path] = read_text(path)
+            data = _read_bytes(path)
         except ConfigError:
             continue
+        texts[path] = _with_plain_line_ends(data.decode(encoding_of(data), "replace"))
     places = {"paths": ("socket", "state_dir"), "agent": ("listen",)}
     wanted = [*(key for keys in places.values() for key in keys), "node"]
     documents = [(path, _salvage(text)) for path, text in texts.items() if any(key in text for key in wanted)]
@@ -156,24 +213,24 @@ def locate(named: str | None) -> dict[str, str]:
 def _salvage(text: str) -> "Table":
     """The file's tables, or else what its lines give one by one."""
     try:
-        return parse(text)
-    except ValueError:
+        return within_limits("", parse(text))[1]
+    except (ValueError, ConfigError):
         tables: Table = {}
         values = tables
         for line in map(str.strip, text.splitlines()):
             if line.startswith("["):
                 name = line.partition("]")[0][1:].strip()
                 values = tables[name] = tables[name] if isinstance(tables.get(name), dict) else {}
-            else:
+            elif "=" in line:
                 try:
-                    values.update(parse(line))
-                except ValueError:
+                    values.update(within_limits("", parse(line))[1])
+                except (ValueError, ConfigError):
                     continue
         return tables
 
 
 def default_places() -> dict[str, str]:
-    places = {"socket": SYSTEM_SOCKET, "state_dir": "/var/lib/healthctl", "listen": "127.0.0.1:19400"}
+    places = {"socket": SYSTEM_SOCKET, "state_dir": SYSTEM_STATE, "listen": "127.0.0.1:19400"}
     if os.geteuid() != 0:
         state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         places.update(socket=f"{user_runtime_folder()}/agent.sock", state_dir=f"{state}/healthctl")

@@ -23,9 +23,10 @@ from agent.engine import configuration
 from agent.engine.configuration import read_config
 from agent.engine.node import Node
 from agent.engine.timers import CheckTimers
-from agent.events.kinds import Change
+from agent.events.kinds import Change, Event, GateAnswered, Voided
 from agent.reasons import CONFIG_REJECTED, NOT_LISTENING, RESTART_NEEDED, WRONG_PRESET
 from agent.state import keys
+from agent.state.overrides import Overrides
 from agent.state.store import Store
 from agent.tasks import Tasks, in_thread
 from checks import Finding
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 _LAST_REQUEST_SECONDS = 2.0  # for requests in flight at a stop
 _LAST_GATE_SECONDS = 16.0  # under the unit's TimeoutStopSec
 _REBIND_SECONDS = 5.0
+_STATE_FOLDER = "agent"  # among the mounts that are watched; no check can have this name
 
 
 class Daemon:
@@ -51,9 +53,11 @@ class Daemon:
         self._has_credentials = asyncio.Event()
         self._reloading = asyncio.Lock()
         self._pause_timer: asyncio.TimerHandle | None = None
+        self._restarting = False
         node.events.subscribe(Change, lambda _: self._time_pause())
 
-    async def run(self, rejection: Finding | None) -> None:
+    async def run(self, rejection: Finding | None) -> bool:
+        """True if the agent must start again, to read a state folder that was mounted late."""
         loop, store, config = asyncio.get_running_loop(), self._node.store, self._node.config
         stopping = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -83,6 +87,7 @@ class Daemon:
         gc.freeze()  # what start-up made is never garbage, so no collection need walk it
         self._systemd.notify("READY=1")
 
+        self._watch_state_folder(stopping)
         await stopping.wait()
         self._systemd.notify("STOPPING=1")
         if not activated:
@@ -98,7 +103,34 @@ class Daemon:
         self._tasks.cancel()
         await store.flush()
         self._parts.monitor.close()
+        if store.replaced:
+            await self._hand_over_state()
         log.info("stopped")
+        return self._restarting
+
+    def _watch_state_folder(self, stopping: asyncio.Event) -> None:
+        """Every part reads its state once, at the start, so a new state takes a new start."""
+        node, store = self._node, self._node.store
+
+        def look(event: Event) -> None:
+            if isinstance(event, Voided) and event.check == _STATE_FOLDER:
+                store.notice_replacement()  # at once, since a gate may be about to answer
+            if store.replaced and not stopping.is_set():
+                log.warning("%s has been mounted; starting again with its state", store.folder)
+                self._restarting = True
+                stopping.set()
+
+        node.watchers.mounts.watch(_STATE_FOLDER, os.path.realpath(node.config.paths.state_dir))
+        for kind in (Voided, Change, GateAnswered):
+            node.events.subscribe(kind, look)
+
+    async def _hand_over_state(self) -> None:
+        mounted = Store(self._node.store.folder, writable=True)
+        overrides = Overrides.read(mounted)
+        overrides.take_in(self._parts.overrides)
+        overrides.save(mounted)
+        self._node.store.hand_over(mounted)
+        await mounted.flush()
 
     def _adopt(self, config: Config, rejection: Finding | None) -> None:
         self._notices.set(CONFIG_REJECTED, rejection)

@@ -6,12 +6,14 @@ import gc
 import logging
 import os
 import signal
+import sys
 
 from agent import logs
 from agent.children.launcher import Launcher
 from agent.config import credentials
 from agent.daemon.systemd import Systemd
 from agent.engine.configuration import read_or_last_good
+from agent.errors import UsageError
 
 
 def serve(config_file: str | None) -> None:
@@ -22,6 +24,8 @@ def serve(config_file: str | None) -> None:
     if named := os.environ.get("HEALTHCTL_CONFIG"):
         os.environ["HEALTHCTL_CONFIG"] = os.path.abspath(named)
     config, rejection = read_or_last_good(config_file, lambda tried: credentials.read(tried.agent))
+    python = [sys.executable, *(["-I"] if sys.flags.isolated else [])]
+    command = [*python, "-m", "agent", "serve", *(["--config", config_file] if config_file else [])]
     os.chdir("/")
 
     # After the checks are imported, so that the two processes share them, and before the HTTP stack is.
@@ -32,11 +36,15 @@ def serve(config_file: str | None) -> None:
         faulthandler.enable()  # the watchdog's SIGABRT then logs where we froze
     from agent.daemon.daemon import Daemon
 
-    async def main() -> None:
-        await Daemon(config_file, config, systemd, launcher).run(rejection)
+    async def main() -> bool:
+        return await Daemon(config_file, config, systemd, launcher).run(rejection)
 
     # Not asyncio.run, whose clean-up waits for tasks that may never end.
     try:
-        asyncio.new_event_loop().run_until_complete(main())
+        again = asyncio.new_event_loop().run_until_complete(main())
     finally:
         logs.finish()
+    if again and systemd.supervises:
+        raise UsageError("stopping, for systemd to start the agent again")
+    if again:
+        os.execv(sys.executable, command)

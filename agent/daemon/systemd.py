@@ -15,6 +15,7 @@ class Systemd:
 
     def __init__(self) -> None:
         self._address = os.environ.pop("NOTIFY_SOCKET", "")
+        self.supervises = bool(self._address)
         self.watchdog_seconds = _ours("WATCHDOG_USEC", "WATCHDOG_PID") / 1e6
         names = dict(enumerate(os.environ.pop("LISTEN_FDNAMES", "").split(":")))
         self.unix_listener: socket.socket | None = None

@@ -10,6 +10,7 @@ from agent.config.build import Document, build_config
 from agent.config.files import ConfigError
 from agent.config.schema import Config
 from agent.config.specs import Described
+from agent.errors import UsageError
 from agent.reasons import CONFIG_REJECTED, WRONG_PRESET
 from agent.state import keys
 from agent.state.store import Store
@@ -40,7 +41,15 @@ def build_read(read: reading.Reading) -> Config:
 
 
 def read_config(named: str | None) -> Config:
-    return build_read(reading.read(named))
+    """Raises ConfigError, whatever goes wrong, so that the last good config can always take its place."""
+    try:
+        return build_read(reading.read(named))
+    except ConfigError:
+        raise
+    except Exception as error:
+        # Only the kind of error, since its text may quote a password.
+        problem = str(error) if isinstance(error, UsageError) else f"reading it raised {type(error).__name__}"
+        raise ConfigError(f"{files.main_file(named)}: {problem}") from error
 
 
 def preset_warning(config: Config) -> Finding | None:

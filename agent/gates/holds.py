@@ -32,6 +32,9 @@ class Holds:
         found = self._overrides.holds(now, with_pause=not (self._despite_pause and gate == VALIDATE))
         if burning := burnin_lease.held_by_another(self._node.leases):
             found.append(burnin_lease.denial(burning))
+        if unknown := (store := self._node.store).unknown:
+            detail = f"the state in {store.folder} may hold a fault or a pause, but {unknown}"
+            found.append(STATE_UNREADABLE(str(store.folder), detail))
         return found + [self.undecodable(key) for key in self._node.store.undecodable() if keys.may_deny(key)]
 
     def undecodable(self, key: str) -> Finding:

@@ -48,6 +48,13 @@ class Overrides(Struct):
                 setattr(salvaged, field.name, msgspec.convert(stored[field.encode_name], field.type))
         return salvaged
 
+    def take_in(self, later: "Overrides") -> None:
+        """Add what operators did while this state was out of sight."""
+        self.silences |= later.silences
+        self.drill = later.drill or self.drill
+        if later.pause:
+            self.pause, self.pause_when_idle = later.pause, later.pause_when_idle
+
     def save(self, store: Store) -> None:
         store.put(keys.OVERRIDES, self)
 

@@ -36,6 +36,9 @@ class Store:
     def __init__(self, folder: str | None, *, writable: bool = False) -> None:
         self.folder, self.writable = folder, writable
         self.unreadable = ""  # why the stored state is unknown, which is not the same as empty
+        self.unknown = ""  # why the file holds facts that this process does not have
+        self.replaced = False  # another folder, with a state of its own, has been mounted in its place
+        self._folder_id: tuple[int, int] | None = None
         self._facts: dict[str, bytes] = {}
         self._dirty: set[str] = set()
         self._writing: set[str] = set()
@@ -147,9 +150,29 @@ class Store:
         return found
 
     async def look_again(self) -> None:
-        """Notice that an operator has removed a damaged file."""
+        """Notice that the folder has been replaced, or that an operator has removed a damaged file."""
+        if self.writable:
+            async with self._turn:
+                await in_thread(self.notice_replacement)
         if self._aside and self.folder:
             self._aside = await in_thread(database.kept_aside, self.folder)
+
+    def notice_replacement(self) -> None:
+        """Blocks. A new folder that has no state yet simply gets ours, with the next write."""
+        assert self.folder
+        if _identity(self.folder) != self._folder_id and os.path.exists(f"{self.folder}/{database.FILE}"):
+            self.replaced = True
+            self.unknown = (
+                "it was mounted after the agent had started, and the agent is restarting to read it"
+            )
+
+    def hand_over(self, successor: "Store") -> None:
+        """Give it the facts that it lacks, which were learnt before its folder was mounted."""
+        for key, value in self._facts.items():
+            if key not in successor._facts:
+                successor._facts[key] = value
+                successor._dirty.add(key)
+        successor._entries.extend(self._entries)
 
     def _lock(self, folder: str) -> None:
         try:
@@ -168,14 +191,17 @@ class Store:
         raise UsageError(f"another healthctl agent is using {folder}")
 
     def _open(self, folder: str) -> None:
+        self._folder_id = _identity(folder)
         try:
             self._load(folder)
         except database.ERRORS as error:
             self.unreadable = str(error) or repr(error)
             self._disconnect()
-            if not isinstance(error, database.NewerFormatError):
-                with contextlib.suppress(*database.ERRORS):
-                    database.read_facts_in_mid_write(folder, self._facts)
+            try:
+                database.read_facts_in_mid_write(folder, self._facts)
+            except database.ERRORS:
+                if isinstance(error, database.NewerFormatError):
+                    self.unknown = f"{error}; go back to that version, or move {database.FILE} away"
             self._facts = backup.read(folder) | self._facts
             if self.writable and database.is_damage(error):
                 self._save({}, [], damaged=True)
@@ -246,16 +272,22 @@ class Store:
         self, facts: dict[str, bytes | None], entries: list[HistoryEntry], damaged: bool = False
     ) -> None:
         assert self.folder
+        self.notice_replacement()
+        if self.replaced:
+            self._unsaved = self.unknown
+            return
         try:
             if damaged:
                 database.set_aside(self.folder)
                 self._aside = database.kept_aside(self.folder)
             if self._connection is None or not os.path.exists(f"{self.folder}/{database.FILE}"):
                 self._disconnect()
+                os.makedirs(self.folder, 0o750, exist_ok=True)
+                self._folder_id = _identity(self.folder)
                 self._connection = database.connect(self.folder, create=True)
                 facts = {**self._facts.copy(), **facts}  # the file may be a new one
             database.write(self._connection, facts, entries)
-            self._unsaved = self.unreadable = ""
+            self._unsaved = self.unreadable = self.unknown = ""
             if facts:
                 backup.write(self.folder, self._facts.copy())
         except database.ERRORS as error:
@@ -272,3 +304,11 @@ class Store:
                 return read_entries(connection, query)
         except database.ERRORS:
             return []  # `findings` says what is wrong with the file
+
+
+def _identity(folder: str) -> tuple[int, int] | None:
+    try:
+        found = os.stat(folder)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino

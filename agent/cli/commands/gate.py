@@ -40,6 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         try:
             answer = client.post(arguments.config, f"/gate/{arguments.name}", job=arguments.job)
+        except client.ForbiddenError as error:
+            raise UsageError(f"{error}. Only root may ask; healthctl status shows the gates") from None
         except client.UnreachableError as error:
             raise UsageError(f"{error}. --local needs no agent") from None
     if arguments.json:

@@ -19,7 +19,8 @@ from decoding import encoding_of
 __all__ = ["SavedLogError", "read"]
 
 _HEAD = 4096
-_MAX_LINE = 1 << 20
+_PIECE = 1 << 20
+_MAX_HOLE = 1 << 28
 _COMPRESSORS = {b"\x1f\x8b": "gzip", b"\xfd7zXZ\x00": "lzma", b"BZh": "bz2"}
 _UNSUPPORTED = {
     b"\x28\xb5\x2f\xfd": "is compressed with zstd; pipe it in with zstdcat",
@@ -116,5 +117,16 @@ def _text_lines(stream: _Stream) -> Iterator[str]:
     # Where lines end in LF, a CR is part of a message and must not start a record.
     newline = "\r" if "\r" in sample and "\n" not in sample else "\n"
     text = io.TextIOWrapper(io.BufferedReader(stream), encoding, "backslashreplace", newline)
-    while line := text.readline(_MAX_LINE):
-        yield lines.tidy(line)
+    length = hole = 0
+    while piece := text.readline(_PIECE):
+        nuls = piece.count("\0")
+        length, hole = length + len(piece) - nuls, hole + nuls
+        if length > journal.MAX_LINE:
+            raise ValueError(journal.TOO_LONG)
+        if hole > _MAX_HOLE:
+            raise ValueError(
+                f"has a line with more than {_MAX_HOLE >> 20} MiB of NUL bytes; remove them with tr"
+            )
+        if piece.endswith(newline):
+            length = hole = 0
+        yield lines.tidy(piece) if nuls < len(piece) else ""

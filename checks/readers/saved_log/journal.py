@@ -24,6 +24,8 @@ ANY_FORM = re.compile(
 
 _FIELD = re.compile(r"(?: {4})?([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
 _MAX_FIELD = 1 << 26
+MAX_LINE = 1 << 22
+TOO_LONG = f"has a line of more than {MAX_LINE >> 20} MiB, so it is no kernel log"
 
 
 def from_json(lines: Iterable[tuple[int, str]]) -> Iterator[KernelRecord]:
@@ -62,7 +64,9 @@ def from_export(file: IO[bytes]) -> Iterator[KernelRecord]:
     """`KEY=value` lines; a value that holds a newline comes as its key, a length and the bytes."""
     entry: dict[str, str] = {}
     start = 1
-    for number, line in enumerate(itertools.chain(file, [b""]), 1):
+    for number, line in enumerate(itertools.chain(iter(lambda: file.readline(MAX_LINE + 1), b""), [b""]), 1):
+        if len(line) > MAX_LINE:
+            raise ValueError(TOO_LONG)
         key, equals, value = line.rstrip().partition(b"=")
         if not key:
             yield from _record(entry, start)
