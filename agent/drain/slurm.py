@@ -110,6 +110,12 @@ async def list_partitions(children: ChildGroup, slurm: SlurmTable) -> dict[str, 
     )
 
 
+async def gres(children: ChildGroup, slurm: SlurmTable) -> str:
+    """What Slurm hands out on this node, such as `gpu:h100:8(S:0-1)`."""
+    shown = await _run(children, slurm, "scontrol", "--all", "show", "node", node_name(slurm))
+    return found[1] if (found := re.search(r"^ +Gres=(\S+)", shown, re.MULTILINE)) else ""
+
+
 async def addresses(children: ChildGroup, slurm: SlurmTable, partition: str) -> str:
     """A line `NodeName|NodeAddr|NodeHostName` for each node of a partition."""
     return await _run(

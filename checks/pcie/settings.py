@@ -12,6 +12,7 @@ from checks.contract.subjects import pci_address
 class Settings(BaseSettings, frozen=True):
     ignore: tuple[str, ...] = ()
     min_memlock_gib: Annotated[float, Meta(ge=0, le=1e9)] = 4
+    ignore_gpus: tuple[str, ...] = ()  # the node's list
 
     def __post_init__(self) -> None:
         for entry in self.ignore:
@@ -20,4 +21,4 @@ class Settings(BaseSettings, frozen=True):
 
     def ignores(self, address: str) -> bool:
         """Any function stands for its whole card, which has one link."""
-        return any(pci_address(entry)[:-2] == address[:-2] for entry in self.ignore)
+        return any(pci_address(entry)[:-2] == address[:-2] for entry in (*self.ignore, *self.ignore_gpus))

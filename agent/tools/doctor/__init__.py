@@ -1,6 +1,7 @@
 """Examining an installation, topic by topic. Any file may be on a dead share, so each topic has a child."""
 
 import asyncio
+import contextlib
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -12,10 +13,10 @@ from agent.children.launcher import Launcher
 from agent.children.leases import Leases
 from agent.drain import slurm
 from agent.errors import SlurmError
-from agent.tools.doctor import permissions, readiness, running, site, slurm_settings, units
+from agent.tools.doctor import ignored_gpus, permissions, readiness, running, site, slurm_settings, units
 from agent.tools.doctor.notes import UNANSWERED, Look, Note, Notes
 from agent.tools.doctor.site import Site
-from checks import Outcome, ProbeError, Step
+from checks import Outcome, ProbeError, Skip, Step
 from checks.catalog import built_in, built_in_types
 
 _TOPICS: dict[str, Callable[[Site, Look], Iterator[Note]]] = {
@@ -25,6 +26,7 @@ _TOPICS: dict[str, Callable[[Site, Look], Iterator[Note]]] = {
     "mounts": running.examine_mounts,
     "validate": readiness.examine,
     "slurm": slurm_settings.examine,
+    "gpus": ignored_gpus.examine,
 }
 
 
@@ -77,7 +79,16 @@ async def _examine(
             seen.slurm_knows_node = not isinstance(error, slurm.UnknownNodeError)
         return await topic("slurm", seen)
 
-    work: list[Awaitable[Notes]] = [ask_slurm() if name == "slurm" else topic(name) for name in _TOPICS]
+    async def ask_about_gpus() -> Notes:
+        if not found.agent.ignore_gpus:
+            return Notes.of(Skip("no GPU is under ignore_gpus"))
+        gres = None
+        with contextlib.suppress(SlurmError, ProbeError):  # the slurm topic says why
+            gres = await slurm.gres(children(Leases(f"{found.runtime}/doctor-gpus")), found.slurm)
+        return await topic("gpus", structs.replace(found, slurm_gres=gres))
+
+    asking = {"slurm": ask_slurm, "gpus": ask_about_gpus}
+    work: list[Awaitable[Notes]] = [asking[name]() if name in asking else topic(name) for name in _TOPICS]
     return {"config": config_notes, **dict(zip(_TOPICS, await asyncio.gather(*work), strict=True))}
 
 

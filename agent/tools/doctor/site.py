@@ -59,6 +59,7 @@ class Site(Struct, kw_only=True):
     slurm_reason: str = ""
     slurm_node_error: str = ""
     slurm_knows_node: bool = True
+    slurm_gres: str | None = None  # asked for only where GPUs are ignored
 
     @property
     def slurm_conf(self) -> str:
