@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import structs
 
+from agent import __version__
 from agent.config import boards, files, reading
 from agent.config.build import Document, build_config
 from agent.config.files import ConfigError
@@ -15,6 +16,7 @@ from agent.reasons import CONFIG_REJECTED, WRONG_PRESET
 from agent.state import keys
 from agent.state.store import Store
 from checks import Finding
+from checks.readers.sysfs import attribute
 
 
 class InstalledPlugins:
@@ -50,6 +52,15 @@ def read_config(named: str | None) -> Config:
         # Only the kind of error, since its text may quote a password.
         problem = str(error) if isinstance(error, UsageError) else f"reading it raised {type(error).__name__}"
         raise ConfigError(f"{files.main_file(named)}: {problem}") from error
+
+
+def versions(config: Config) -> dict[str, str]:
+    """What `fleet` compares between nodes."""
+    return {
+        "config": config.source.digest or "last-good",
+        "healthctl": __version__,
+        "nvidia_driver": attribute(f"{config.paths.sysfs}/module/nvidia/version"),
+    }
 
 
 def preset_warning(config: Config) -> Finding | None:

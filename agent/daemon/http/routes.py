@@ -18,6 +18,7 @@ from agent.daemon.http import page
 from agent.daemon.http.history import HistoryPages
 from agent.daemon.parts import Parts
 from agent.engine import on_demand
+from agent.engine.configuration import versions
 from agent.engine.context import Run
 from agent.engine.results import Record, Report
 from agent.errors import UsageError
@@ -183,6 +184,7 @@ class Routes:
             "gates": {name: "admit" if decision.admits else "deny" for name, decision in decisions.items()},
             "objections": {name: decision.objections for name, decision in decisions.items()},
             "slurm": self._reports.slurm(),
+            "versions": versions(self._node.config),
         }
         return json(
             msgspec.structs.asdict(self._reports.latest()) | gates | {"raised": self._findings.raised()}

@@ -42,6 +42,7 @@ class NodeReport(Struct):
     gates: dict[str, str]
     objections: dict[str, list[Objection]] = {}
     slurm: SlurmState | None = None
+    versions: dict[str, str] = {}
 
 
 class _Version(Struct):

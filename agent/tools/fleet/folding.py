@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 from msgspec import Struct
 
 from agent.hostlist import compress
+from agent.tools.fleet import drift
 from agent.tools.fleet.asking import NodeReport
+from agent.tools.fleet.drift import Drift
 from checks import Finding, Status
 from checks.contract.findings import STATUSES, worst
 
@@ -45,6 +47,7 @@ class Overview(Struct, kw_only=True):
     deny: int
     grid: list[Row]
     findings: list[Folded]
+    drift: list[Drift]
     unreachable: list[Unreachable]
 
 
@@ -81,6 +84,7 @@ def fold(answers: Mapping[str, NodeReport | str], gate: str) -> Overview:
         status=worst([status, "error"]) if silent else status,
         admit=sum(row.count for row in grid if row.verdict == "admit"),
         deny=sum(row.count for row in grid if row.verdict == "deny"),
+        drift=drift.find({node: r.versions for node, r in answers.items() if not isinstance(r, str)}),
         grid=grid,
         findings=findings,
         unreachable=[Unreachable(compress(nodes), len(nodes), why) for why, nodes in silent.items()],

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator
 
 from agent.display.lines import Line
+from agent.tools.fleet import drift
 from agent.tools.fleet.folding import IN_SERVICE, Folded, Overview, Row
 from checks import counted
 
@@ -14,6 +15,9 @@ def lines(overview: Overview, width: int | None) -> Iterator[Line]:
     """With no `width`, as for a pipe, a row is one line and has every check."""
     if overview.grid:
         yield from _grid(overview, width)
+        yield []
+    if overview.drift:
+        yield from drift.lines(overview.drift)
         yield []
     for folded in overview.findings:
         yield from _finding(folded)
