@@ -14,6 +14,8 @@ from agent.engine import configuration
 from agent.errors import UsageError
 from agent.tools import explain
 from agent.tools.fleet import asking, targets
+from agent.tools.nhc import lines as nhc_lines
+from agent.tools.nhc import translation
 from checks.contract.subjects import pci_address
 from checks.rdma.settings import Settings as RdmaSettings
 from tests.fuzz.targets.registry import as_file, target, text
@@ -47,6 +49,16 @@ def config(data):
     with as_file(data) as file, contextlib.suppress(files.ConfigError):
         files.locate(str(file))
         configuration.read_config(str(file))
+
+
+@target(
+    "* || check_hw_physmem 2g 2g 5%\n{n[1-2]} || check_fs_mount_rw -t xfs -f /a # b\n",
+    "!/^a/ || export A=$(b)\n/^n[0-9]/ || check_x 'a b' \\\n c\n",
+)
+def nhc_conf(data):
+    with contextlib.suppress(UsageError):
+        made = translation.translate(nhc_lines.parse(text(data)), "-", by_host=False)
+        assert files.parse(made.files["nhc.toml"]).keys() <= {"checks"}
 
 
 @target('path="/a b"', "severity.NO_SPACE=warn", "min_free_gib=1.5", "expected_source_pattern=:/a$")
