@@ -196,7 +196,9 @@ def locate(named: str | None) -> dict[str, str]:
             continue
         texts[path] = _with_plain_line_ends(data.decode(encoding_of(data), "replace"))
     places = {"paths": ("socket", "state_dir"), "agent": ("listen",)}
-    wanted = [*(key for keys in places.values() for key in keys), "node"]
+    wanted = [key for keys in places.values() for key in keys]
+    if any("only_on" in text and any(key in text for key in wanted) for text in texts.values()):
+        wanted.append("node")  # `slurm.node` may decide whether that file applies
     documents = [(path, _salvage(text)) for path, text in texts.items() if any(key in text for key in wanted)]
     try:
         documents = applying(documents, os.uname().nodename)

@@ -12,7 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "action", choices=["validate", "show"], help="show prints every key, defaults included"
     )
-    parser.add_argument("file", nargs="?", metavar="FILE", help="the same as --config")
+    # Not nargs="?", with which argparse before Python 3.12 refuses a file that follows a flag.
+    parser.add_argument("file", metavar="[FILE]", help="the same as --config").required = False
     parser.add_argument(
         "--content-only",
         action="store_true",

@@ -203,6 +203,14 @@ def test_a_fragment_is_refused_for_what_no_other_file_could_mend(node, monkeypat
         validation.of_fragment(str(node.write("source", text)))
 
 
+@pytest.mark.parametrize("flag", ["--fragment", "--content-only"])
+def test_ansible_can_validate_a_file_that_others_could_write(node, flag):
+    file = node.write("tmp/source", '[agent]\ntoken_file = "/not/there/yet"')
+    file.chmod(0o666)
+    done = node.healthctl("config", "validate", flag, file)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_every_pattern_has_plain_words_for_a_refusal():
     for name in built_in_types():
         for field in structs.fields(built_in(name).settings):
