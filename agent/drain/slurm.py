@@ -112,7 +112,7 @@ async def list_partitions(children: ChildGroup, slurm: SlurmTable) -> dict[str, 
 
 async def gres(children: ChildGroup, slurm: SlurmTable) -> str:
     """What Slurm hands out on this node, such as `gpu:h100:8(S:0-1)`."""
-    shown = await _run(children, slurm, "scontrol", "--all", "show", "node", node_name(slurm))
+    shown = await _run(children, slurm, "scontrol", "--all", "show", "node", slurm.node_name())
     return found[1] if (found := re.search(r"^ +Gres=(\S+)", shown, re.MULTILINE)) else ""
 
 
