@@ -53,6 +53,13 @@ SLURM_UNREACHABLE = AGENT.reason(
     status="warn",
     scope="agent",
 )
+NOTIFY_FAILED = AGENT.reason(
+    "NOTIFY_FAILED",
+    "The site's [notify] command failed, so somebody may not have heard of an event.",
+    action="Run the command by hand, with an event on standard input. Its next success or a reload ends this.",
+    status="warn",
+    scope="agent",
+)
 FLEET_GUARD = AGENT.reason(
     "FLEET_GUARD",
     "So many nodes are drained for this same reason that this one keeps taking jobs.",

@@ -14,10 +14,13 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def one_line(text: str) -> str:
+    """Printable ASCII, without the quotes that scontrol strips or the `|` that sinfo splits on."""
+    return "".join(c if " " <= c <= "~" and c not in '"|' else "?" for c in text)
+
+
 def drain_reason(finding: str) -> str:
-    """One line of printable ASCII, without the quotes that scontrol strips or the `|` that sinfo splits on."""
-    safe = "".join(c if " " <= c <= "~" and c not in '"|' else "?" for c in finding)
-    return (DRAIN_PREFIX + safe)[:_DRAIN_BYTES].rstrip()
+    return (DRAIN_PREFIX + one_line(finding))[:_DRAIN_BYTES].rstrip()
 
 
 def serial_in(detail: str) -> str:

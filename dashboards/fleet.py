@@ -67,23 +67,27 @@ def dashboard() -> Dashboard:
             f"max by (node, rack) (node:healthctl_gate:code{{{RACK}}} == 5 "
             f"or node:healthctl_result_age:seconds{{{RACK}}} > scalar(healthctl:stale_seconds:min))",
             ["node", "rack"],
-        )
-        .description("Agents that do not answer, or whose checks have stopped.")
-        .span(8),
+        ).description("Agents that do not answer, or whose checks have stopped."),
+        listing(
+            "Worst nodes",
+            f"topk(10, sum by (node, rack) (sum_over_time(node:healthctl_hardware_drains:new{{{RACK}}}[30d])))",
+            ["node", "rack"],
+            "hardware drains",
+        ).description(
+            "Drains for a node's own parts in 30 days. healthctl fleet --since 30d names the parts."
+        ),
         listing(
             "Most worn drives",
             f"topk(10, max by (node, rack, drive) (node_drive:healthctl_endurance_used:top10{{{RACK}}}))",
             ["node", "rack", "drive"],
             "endurance used",
-        )
-        .override_by_name("endurance used", parts.settings({"unit": "percentunit"}))
-        .span(8),
+        ).override_by_name("endurance used", parts.settings({"unit": "percentunit"})),
         listing(
             "Most remapped GPUs",
             f"topk(10, max by (node, rack, gpu) (node_gpu:healthctl_remapped_rows:top10{{{RACK}}}))",
             ["node", "rack", "gpu"],
             "remapped rows",
-        ).span(8),
+        ),
     ]
     for panel in panels:
         board.with_panel(panel)

@@ -20,7 +20,7 @@ RULES = [
 CASES = [
     case
     for test in yaml.safe_load((REPOSITORY / "tests/lab/alerts.yml").read_text())["tests"]
-    for case in test["alert_rule_test"]
+    for case in test.get("alert_rule_test", ())
 ]
 
 

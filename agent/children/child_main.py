@@ -81,6 +81,9 @@ def _execute(work: Work) -> None:
         signal.signal(number, signal.SIG_DFL)
     os.set_inheritable(CHANNEL, work.keeps_channel)
     try:
+        if work.stdin is not None:
+            os.dup2(os.memfd_create("stdin"), 0)
+            os.pwrite(0, work.stdin.encode(), 0)
         os.execvpe(work.argv[0], work.argv, os.environ if work.env is None else work.env)
     except (OSError, ValueError) as error:
         _send(unstarted=f"{work.argv[0]}: {getattr(error, 'strerror', error)}")

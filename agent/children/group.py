@@ -60,8 +60,9 @@ class ChildGroup:
         timeout: float | None = None,
         env: Mapping[str, str] | None = None,
         keep_bytes: int = 1 << 16,
+        stdin: str | None = None,
     ) -> Outcome[Any]:
-        work = Work(argv=list(argv), env=None if env is None else dict(env))
+        work = Work(argv=list(argv), env=None if env is None else dict(env), stdin=stdin)
         return await self._run(RunningChild(None, work, keep_bytes), lease, self._seconds(timeout))
 
     async def start(self, function: Callable[[Step, A], T], argument: A) -> RunningChild[T]:

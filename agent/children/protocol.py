@@ -17,6 +17,7 @@ class Work(Struct):
     env: dict[str, str] | None = None
     keeps_channel: bool = False
     split_at: float | None = None  # past this time the child takes up no further argument
+    stdin: str | None = None  # for a program
 
 
 class Request(Struct):

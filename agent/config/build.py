@@ -8,7 +8,17 @@ from typing import Any
 from msgspec import structs
 
 from agent.config import files, presets, reading
-from agent.config.schema import PROLOG, VALIDATE, AgentTable, Config, GateTable, PathsTable, SlurmTable, Spec
+from agent.config.schema import (
+    PROLOG,
+    VALIDATE,
+    AgentTable,
+    Config,
+    GateTable,
+    NotifyTable,
+    PathsTable,
+    SlurmTable,
+    Spec,
+)
 from agent.config.specs import NAME, Plugins, build_spec, type_of
 from agent.config.tables import Tables, suggestion
 from checks import BaseSettings
@@ -17,7 +27,7 @@ from checks.contract.findings import CHECK_ERROR
 
 Document = tuple[str, dict[str, Any]]
 
-_TABLES = ("agent", "paths", "checks", "gates", "slurm")
+_TABLES = ("agent", "paths", "checks", "gates", "slurm", "notify")
 _BUILT_IN_GATES: dict[str, dict[str, Any]] = {
     PROLOG: {},
     VALIDATE: {
@@ -80,6 +90,7 @@ def build_config(documents: list[Document], plugins: Plugins, only: Sequence[str
             n: specs.get(n) or spec_of(n, {}, named=True, others=settings) for n in resolve(only, written)
         }
         return Config(agent, paths, slurm, chosen, {}, documents)
+    notify = tables.convert("notify", merged.get("notify", {}), NotifyTable)
     _check_guard_codes(tables, slurm, list(specs.values()))
     specs = {name: spec for name, spec in specs.items() if written[name].get("enabled", True)}
     if agent.autodetect:
@@ -87,7 +98,8 @@ def build_config(documents: list[Document], plugins: Plugins, only: Sequence[str
             if name not in written and built_in(name).autodetect:
                 specs[name] = spec_of(name, {}, named=False)
     specs = dict(sorted(specs.items()))
-    config = Config(agent, paths, slurm, specs, _gates(tables, merged.get("gates", {}), specs), documents)
+    gates = _gates(tables, merged.get("gates", {}), specs)
+    config = Config(agent, paths, slurm, specs, gates, documents, notify=notify)
     _check_intervals(tables, config)
     return config
 

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from agent.config.files import split_address, user_runtime_folder
 from checks import AbsolutePath, BaseSettings, Check, Paths, Seconds, Status
+from checks.contract.programs import require_command
 from checks.contract.settings import PciAddress
 
 PROLOG, VALIDATE = "prolog", "validate"  # the gates that every config has
@@ -109,6 +110,20 @@ class SlurmTable(BaseSettings, frozen=True):
         )
 
 
+Notified = Literal["failure", "warning", "error", "gone", "denial", "drain", "return", "reboot", "operator"]
+
+
+class NotifyTable(BaseSettings, frozen=True):
+    command: tuple[str, ...] = ()
+    events: tuple[Notified, ...] = ("failure", "drain", "return")
+    timeout_seconds: Seconds = 30
+    max_per_minute: Annotated[int, Meta(ge=1, le=600)] = 10
+
+    def __post_init__(self) -> None:
+        if self.command:
+            require_command(self.command)
+
+
 class Spec(Struct, frozen=True):
     """One check, ready to run."""
 
@@ -152,6 +167,7 @@ class Config(Struct, frozen=True):
     gates: dict[str, GateTable]
     documents: list[tuple[str, dict[str, Any]]]
     source: Source = Source()
+    notify: NotifyTable = NotifyTable()
 
     def passive(self) -> list[Spec]:
         return [spec for spec in self.checks.values() if not spec.check.active]

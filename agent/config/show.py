@@ -14,7 +14,7 @@ def effective(config: Config) -> dict[str, Any]:
     written = files.merge(config.documents)[0].get("checks", {})
     checks = {name: _table(spec) for name, spec in config.checks.items()}
     checks |= {name: table for name, table in written.items() if name not in checks}
-    tables = {"agent": config.agent, "paths": config.paths, "slurm": config.slurm}
+    tables = {"agent": config.agent, "paths": config.paths, "slurm": config.slurm, "notify": config.notify}
     shown: dict[str, Any] = plain(tables | {"checks": checks, "gates": config.gates})
     agent = config.agent
     shown["agent"]["per_check_timeout_seconds"] = min(agent.per_check_timeout_seconds, agent.budget_seconds)
@@ -24,7 +24,7 @@ def effective(config: Config) -> dict[str, Any]:
 def as_toml(config: Config) -> str:
     """A config that means the same. Autodetected checks are comments, since naming one demands its hardware."""
     shown = effective(config)
-    blocks = [toml_table(name, shown[name]) for name in ("agent", "paths", "slurm")]
+    blocks = [toml_table(name, shown[name]) for name in ("agent", "paths", "slurm", "notify")]
     if config.source.choice:
         blocks[0] = f"# preset: {config.source.choice}\n{blocks[0]}"
     for name, table in shown["checks"].items():

@@ -17,6 +17,7 @@ from agent.config.files import ConfigError
 from agent.config.schema import Config
 from agent.daemon.http import listeners
 from agent.daemon.http.routes import Routes
+from agent.daemon.notify import Notifier
 from agent.daemon.parts import assemble
 from agent.daemon.systemd import Systemd
 from agent.engine import configuration
@@ -48,6 +49,10 @@ class Daemon:
         self._parts = parts = assemble(node, saves_grace=True)
         self._notices = parts.notices
         CheckTimers(node, parts.monitor, self._tasks, parts.holds.blocked_reason, self._is_paused)
+        parts.teller.follow(failures=True)
+        self._notifier = Notifier(
+            node, parts.notices, lambda: parts.link.table().node_name(), parts.running_jobs.running
+        )
         self._routes = Routes(parts, self._tasks)
         self._tcp = listeners.TcpServer(self._routes)
         self._has_credentials = asyncio.Event()
@@ -80,6 +85,7 @@ class Daemon:
         self._adopt(config, rejection)
         self._parts.link.follow()
         self._tasks.start(self._parts.running_jobs.watch())
+        self._tasks.start(self._notifier.run())
         for finding in store.findings():
             log.warning("%s", finding)
         if self._systemd.watchdog_seconds:
@@ -100,6 +106,7 @@ class Daemon:
         )
         self._node.events.close()
         self._parts.link.stop()
+        self._parts.teller.stop()
         self._tasks.cancel()
         await store.flush()
         self._parts.monitor.close()

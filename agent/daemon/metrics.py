@@ -12,6 +12,7 @@ from agent.engine.results import Latest
 from agent.events.kinds import Change, GateAnswered
 from agent.gates.gates import Gates
 from agent.gates.reports import Reports
+from agent.record.drains import Drains
 from checks import Finding, Metric, Sample
 from checks.contract.findings import STATUSES
 
@@ -33,6 +34,7 @@ IN_SERVICE = Metric(
 )
 KEPT_OUT = Metric("slurm_healthy_but_out", "1 for what keeps the node out of service though its checks pass.")
 PARTITION = Metric("slurm_partition_info", "Always 1, for each of the node's partitions.")
+DRAINS = Metric("hardware_drains_total", "Drains for a part of the node's own.", "counter")
 BUILD = Metric("build_info", "Always 1; the labels give the versions.")
 _OWN = {value.name for value in list(globals().values()) if isinstance(value, Metric)}
 _WAIVERS = ("observe_only", "silenced", "grace", "fleet_guard")
@@ -42,9 +44,17 @@ class Metrics:
     """The page in one of the two formats."""
 
     def __init__(
-        self, node: Node, monitor: Monitor, gates: Gates, reports: Reports, *, open_metrics: bool
+        self,
+        node: Node,
+        monitor: Monitor,
+        gates: Gates,
+        reports: Reports,
+        drains: Drains,
+        *,
+        open_metrics: bool,
     ) -> None:
         self._node, self._monitor, self._gates, self._reports = node, monitor, gates, reports
+        self._drains = drains
         self._ending = EOF if open_metrics else b""
         self._requests: collections.Counter[tuple[str, bool]] = collections.Counter()
         self._shown_findings: list[Finding] | None = (
@@ -93,6 +103,9 @@ class Metrics:
                 yield KEPT_OUT(1, obstacle=slurm.obstacle)
         stuck = [holder.note.check for holder in self._node.leases.stuck()]
         yield from (STUCK(stuck.count(name), check=name) for name in self._node.config.checks)
+        for name, spec in self._node.config.checks.items():
+            if spec.check.part != "service" or name in self._drains.counts:
+                yield DRAINS(self._drains.counts.get(name, 0), check=name)
         yield from (SILENCED(1, check=name) for name in self._reports.silenced())
 
 

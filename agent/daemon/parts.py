@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from agent.drain import fallback, slurm
 from agent.drain.link import Link
+from agent.drain.telling import Teller
 from agent.engine.jobs import Jobs
 from agent.engine.monitor import Monitor
 from agent.engine.node import Node
@@ -16,6 +17,7 @@ from agent.gates.holds import Holds
 from agent.gates.notices import Notices
 from agent.gates.operators import Operators
 from agent.gates.reports import Reports
+from agent.record.drains import Drains
 from agent.record.findings import Findings, blames_hardware
 from agent.record.jobs import RunningJobs
 from agent.state.history import History
@@ -36,6 +38,8 @@ class Parts(Struct, frozen=True):
     link: Link
     running_jobs: RunningJobs
     findings: Findings
+    drains: Drains
+    teller: Teller
 
 
 def assemble(node: Node, *, saves_grace: bool) -> Parts:
@@ -57,6 +61,7 @@ def assemble(node: Node, *, saves_grace: bool) -> Parts:
     operators = Operators(node, monitor, gates, holds, overrides, grace, jobs)
     running_jobs = RunningJobs(node, lambda children: slurm.jobs_here(children, link.table()))
     findings = Findings(node, monitor, gates, running_jobs)
+    drains = Drains(node)
     link: Link = Link(node, monitor, gates, standing, notices)
     return Parts(
         node,
@@ -71,4 +76,6 @@ def assemble(node: Node, *, saves_grace: bool) -> Parts:
         link,
         running_jobs,
         findings,
+        drains,
+        Teller(node, link.table),
     )

@@ -2,6 +2,7 @@
 
 import re
 
+from agent.brief import brief
 from agent.state.standing import NodeState, cause_of
 from agent.text import DRAIN_PREFIX, drain_reason
 from checks import Finding
@@ -18,6 +19,7 @@ def marker_in(reason: str) -> str | None:
 
 def reason_for(finding: Finding, check: str = "") -> str:
     """With `check`, for a cause that the fleet guard counts: all checks share the runner's errors."""
+    finding = brief(finding)
     return drain_reason(f"{finding.marker}: check {check}: {finding.detail}" if check else str(finding))
 
 

@@ -83,55 +83,54 @@ def _seconds(text: str | None) -> float | None:
 
 async def read_node(children: ChildGroup, slurm: SlurmTable, name: str = "") -> NodeState:
     return parse_node(
-        await _run(children, slurm, "scontrol", "--all", "show", "node", name or slurm.node_name())
+        await run(children, slurm, "scontrol", "--all", "show", "node", name or slurm.node_name())
     )
 
 
 async def show_config(children: ChildGroup, slurm: SlurmTable) -> str:
-    return await _run(children, slurm, "scontrol", "show", "config")
+    return await run(children, slurm, "scontrol", "show", "config")
 
 
 async def update_node(children: ChildGroup, slurm: SlurmTable, *changes: str) -> None:
-    await _run(children, slurm, "scontrol", "update", f"NodeName={slurm.node_name()}", *changes)
+    await run(children, slurm, "scontrol", "update", f"NodeName={slurm.node_name()}", *changes)
 
 
 async def request_reboot(children: ChildGroup, slurm: SlurmTable) -> None:
     # With nextstate=RESUME the node would return unchecked; with a reason of its own, it would lose ours.
-    await _run(children, slurm, "scontrol", "reboot", slurm.node_name())
+    await run(children, slurm, "scontrol", "reboot", slurm.node_name())
 
 
 async def list_nodes(children: ChildGroup, slurm: SlurmTable) -> dict[str, NodeState]:
-    return parse_listing(await _run(children, slurm, "sinfo", "--all", "--noheader", "--Node", _LISTING))
+    return parse_listing(await run(children, slurm, "sinfo", "--all", "--noheader", "--Node", _LISTING))
 
 
 async def list_partitions(children: ChildGroup, slurm: SlurmTable) -> dict[str, tuple[int, str]]:
     return parse_partitions(
-        await _run(children, slurm, "scontrol", "--all", "--oneliner", "show", "partition")
+        await run(children, slurm, "scontrol", "--all", "--oneliner", "show", "partition")
     )
 
 
 async def gres(children: ChildGroup, slurm: SlurmTable) -> str:
     """What Slurm hands out on this node, such as `gpu:h100:8(S:0-1)`."""
-    shown = await _run(children, slurm, "scontrol", "--all", "show", "node", slurm.node_name())
+    shown = await run(children, slurm, "scontrol", "--all", "show", "node", slurm.node_name())
     return found[1] if (found := re.search(r"^ +Gres=(\S+)", shown, re.MULTILINE)) else ""
 
 
-async def addresses(children: ChildGroup, slurm: SlurmTable, partition: str) -> str:
-    """A line `NodeName|NodeAddr|NodeHostName` for each node of a partition."""
-    return await _run(
-        children, slurm, "sinfo", "--noheader", "--Node", f"--partition={partition}", "--format=%N|%o|%n"
-    )
+async def addresses(children: ChildGroup, slurm: SlurmTable, partition: str | None) -> str:
+    """A line `NodeName|NodeAddr|NodeHostName` for each node of a partition, or of each partition."""
+    which = f"--partition={partition}" if partition else "--all"
+    return await run(children, slurm, "sinfo", "--noheader", "--Node", which, "--format=%N|%o|%n")
 
 
 async def jobs_here(children: ChildGroup, slurm: SlurmTable) -> set[str]:
     """Jobs allocated to this node, whether or not they have started anything on it."""
-    listing = await _run(
+    listing = await run(
         children, slurm, "squeue", "--all", "--noheader", "--format=%A", f"--nodelist={slurm.node_name()}"
     )
     return set(listing.split())
 
 
-async def _run(children: ChildGroup, slurm: SlurmTable, program: str, *arguments: str) -> str:
+async def run(children: ChildGroup, slurm: SlurmTable, program: str, *arguments: str) -> str:
     # SQUEUE_* and SINFO_* would filter or reformat the answer.
     env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_", "SCONTROL_"))}
     env["PATH"] = slurm.bin_dir or ":".join(filter(None, [env.get("PATH"), _SEARCH_PATH]))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from agent.brief import brief
 from agent.clock import Moment
 from agent.config.schema import PROLOG, VALIDATE, GateTable
 from agent.engine import exclusive
@@ -42,6 +43,11 @@ class Answer(Struct, frozen=True):
     @property
     def reason(self) -> str | None:
         return None if self.decision.admits else str(self.decision.denials[0].finding)
+
+    @property
+    def brief_reason(self) -> str | None:
+        """For a drain reason."""
+        return None if self.decision.admits else str(brief(self.decision.denials[0].finding))
 
 
 class _Request(Struct):

@@ -51,6 +51,10 @@ class Findings:
             for f in [o.finding]
         ]
 
+    def since(self, check: str, finding: Finding) -> float | None:
+        same = (o for o in self._all() if o.check == check and _identity(o.finding) == _identity(finding))
+        return next((each.since for each in same), None)
+
     def _all(self) -> Iterator[Open]:
         return (each for of_check in self._open.values() for each in of_check)
 

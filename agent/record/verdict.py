@@ -6,7 +6,6 @@ from msgspec import Struct
 
 from agent.state.entries import About
 from checks import Status
-from checks.contract.findings import STATUSES
 
 # From the worst to the best, each with its status and what it means.
 VERDICTS: dict[str, tuple[Status, str]] = {
@@ -30,6 +29,7 @@ class Event(Struct):
     text: str = ""
     check: str = ""
     finding: About | None = None
+    jobs: list[str] = []
     ended_jobs: list[str] = []
 
 
@@ -47,8 +47,12 @@ def judge(events: Sequence[Event]) -> JobVerdict:
     if not verdicts and not {"start", "found"} & set(steps):
         verdicts = {"unknown"}
     verdict = next((name for name in VERDICTS if name in verdicts), "clean")
-    bearing.sort(key=lambda event: -STATUSES.index(VERDICTS[_verdict_of(event)][0]))
-    return JobVerdict(verdict, bool(steps) and steps[-1] != "end", bearing)
+    return JobVerdict(verdict, bool(steps) and steps[-1] != "end", sorted(bearing, key=rank))
+
+
+def rank(event: Event) -> int:
+    """Lower is worse."""
+    return list(VERDICTS).index(_verdict_of(event))
 
 
 def _verdict_of(event: Event) -> str:

@@ -52,6 +52,10 @@ class History:
                 self._add("agent", finding.reason.lower(), finding.status, str(finding))
             case kinds.SlurmUpdated():
                 self._add("slurm", event.move, "", event.why, event.check)
+            case kinds.DrainCounted(check, finding):
+                self._add(
+                    "drain", "hardware", finding.status, str(finding), check, finding=_about(finding, True)
+                )
             case kinds.GuardTripped():
                 self._add("slurm", "fleet_guard", "warn", event.marker, event.check)
 

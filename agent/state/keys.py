@@ -10,6 +10,7 @@ EPISODE, DRAIN_HISTORY = "slurm/episode", "slurm/record"  # of release 0.1.0; mi
 FINISHED_JOBS = "jobs"  # the boot id, and the uptime at which each job ended
 RUNNING_JOBS = "jobs/running"  # the boot id, and the uptime at which each job started
 OPEN_FINDINGS = "findings"  # list[Open] by `Spec.key`
+HARDWARE_DRAINS = "drains"  # how many there have been, by check
 LAST_GOOD_CONFIG = "config"  # list[Document]
 
 # These are followed by a check's `Spec.key`.

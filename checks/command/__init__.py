@@ -25,12 +25,12 @@ from checks import (
 )
 from checks.command import lines, nagios
 from checks.command.vetting import first_word, vet
+from checks.contract.programs import environment, require_command
 
 OUTPUT_BYTES = 1 << 16
 _ACTIVE_SECONDS = 600
 _NAGIOS_CODES: dict[str, Status] = {"0": "pass", "1": "warn", "2": "fail", "3": "error"}
 _NOT_RUN = {"126": "a program could not be executed", "127": "a program was not found"}  # a shell's word
-_FOR_THE_AGENT = ("NOTIFY_SOCKET", "LISTEN_", "WATCHDOG_")
 # Python and the shells exit with 1 or 2 when a script is broken, which would read as a verdict.
 _BROKEN_SCRIPT = {
     "1": re.compile(r"^Traceback \(most recent call last\):|^(Syntax|Indentation)Error: ", re.MULTILINE),
@@ -48,11 +48,7 @@ class Settings(BaseSettings, frozen=True):
     action: str | None = None
 
     def __post_init__(self) -> None:
-        program = self.command[0]
-        if not program or ("/" in program and not program.startswith("/")):
-            raise ValueError("command must start with an absolute path, or a name to look up in PATH")
-        if any("\0" in word for word in self.command):
-            raise ValueError("command cannot hold a NUL character")
+        require_command(self.command)
         if any(not name or "=" in name or "\0" in name + value for name, value in self.env.items()):
             raise ValueError("env needs names without =, and cannot hold a NUL character")
         for code in self.exit_codes:
@@ -98,7 +94,7 @@ class Observation(Struct):
 
 
 async def probe(context: Context, settings: Settings) -> Observation:
-    env = {k: v for k, v in os.environ.items() if not k.startswith(_FOR_THE_AGENT)} | settings.env
+    env = environment() | settings.env
     lease = f"command:{context.name}"
     vetted = await context.call(vet, (settings.command, env.get("PATH", os.defpath)), lease=lease)
     argv = [vetted.result(first_word(settings.command[0])), *settings.command[1:]]

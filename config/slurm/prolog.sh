@@ -13,7 +13,7 @@ export PATH
 : "${HEALTHCTL_SOCKET:=/run/healthctl/agent.sock}" "${HEALTHCTL_TIMEOUT:=20}"
 
 answer=$(curl -q -s --noproxy '*' -m "$HEALTHCTL_TIMEOUT" --unix-socket "$HEALTHCTL_SOCKET" -X POST \
-    "http://localhost/gate/prolog?job=${SLURM_JOB_ID:-}&node=${SLURMD_NODENAME:-}" 2>/dev/null)
+    "http://localhost/gate/prolog?brief&job=${SLURM_JOB_ID:-}&node=${SLURMD_NODENAME:-}" 2>/dev/null)
 asked=$?
 [ "$answer" = ADMIT ] && exit 0
 

@@ -37,7 +37,7 @@ def test_a_denial_drains_with_a_tame_reason_and_a_healthy_node_starts_no_python(
     puppet.do("fail", 'é"|$(reboot)' + "x" * 300)
     node.check("p")
     code, reason = hook(node)
-    assert (code, reason) == (1, ("hc: PUPPET[BAD]: ????$(reboot)" + "x" * 300)[:200])
+    assert (code, reason) == (1, ("hc: PUPPET[BAD]: ??'?$(reboot)" + "x" * 300)[:200])
     assert hook(node, shown="   State=IDLE+DRAIN\n   Reason=hc: older [root@1]\n") == (1, reason)
     for shown in [
         "   State=IDLE+DRAIN\n   Reason=fan [root@1]\n",

@@ -247,3 +247,16 @@ tests:
             exp_annotations:
               summary: Drive d0 of a has 15% of its spare blocks
               runbook_url: docs/reasons.md#nvme_unhealthy-spare_low
+
+  - name: drains add up across a reboot, and those from before the first scrape are not taken for new
+    interval: 1m
+    input_series:
+      - series: healthctl_hardware_drains_total{node="a", check="xid"}
+        values: 0 1 1 stale _x20 2 2 3 3
+      - series: healthctl_hardware_drains_total{node="b", check="xid"}
+        values: 7x30
+    promql_expr_test:
+      - expr: sum_over_time(node:healthctl_hardware_drains:new[30d])
+        eval_time: 30m
+        exp_samples:
+          - { labels: '{node="a"}', value: 3 }

@@ -276,6 +276,7 @@ FLEET_PANELS = {
     "Gates": (["state"], {"open": 1, "closed": 5, "silent": 1}),
     "Shared against node faults": (["scope"], {"node": 2, "shared": 3, "agent": 1}),
     "Silent agents": (["node"], {"node6": 5, "odd": pytest.approx(500, abs=500)}),
+    "Worst nodes": (["node"], {}),  # none is drained here; alerts.yml tests the rule
     "Most worn drives": (
         ["node", "drive"],
         {f"{node} 0000:c{n}:00.0": 0.02 for node in ("well", "sick") for n in range(4)}

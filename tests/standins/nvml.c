@@ -141,6 +141,8 @@ nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t gpu, nvmlPciInfo_t *out) {
 TEXT(nvmlDeviceGetUUID, "uuid")
 TEXT(nvmlDeviceGetSerial, "serial")
 TEXT(nvmlDeviceGetName, "name")
+TEXT(nvmlDeviceGetVbiosVersion, "vbios")
+TEXT(nvmlDeviceGetBoardPartNumber, "part_number")
 MODE(nvmlDeviceGetMigMode, unsigned, "mig")
 MODE(nvmlDeviceGetEccMode, nvmlEnableState_t, "ecc")
 NUMBER(nvmlDeviceGetDefaultEccMode, nvmlEnableState_t, "default_ecc")
@@ -342,6 +344,17 @@ nvmlReturn_t nvmlDeviceGetMarginTemperature(nvmlDevice_t gpu, nvmlMarginTemperat
 #endif
 
 #if DRIVER >= 580
+NUMBER(nvmlDeviceGetModuleId, unsigned, "module")
+
+nvmlReturn_t nvmlDeviceGetPlatformInfo(nvmlDevice_t gpu, nvmlPlatformInfo_t *out) {
+    NEED("chassis");
+    VERSION(out->version, nvmlPlatformInfo_v2);
+    strncpy((char *)out->chassisSerialNumber, text(gpu, "chassis"), sizeof out->chassisSerialNumber);
+    out->slotNumber = number(gpu, "chassis_slot");
+    out->trayIndex = number(gpu, "tray");
+    return 0;
+}
+
 nvmlReturn_t nvmlDeviceGetRepairStatus(nvmlDevice_t gpu, nvmlRepairStatus_t *out) {
     NEED("channel_repair_pending");
     VERSION(out->version, nvmlRepairStatus_v1);

@@ -63,10 +63,13 @@ async def _ask_here(parts: "Parts", name: str, job: str | None) -> object:
 
     if name not in (names := parts.node.config.gates):
         raise UsageError(f"no gate named {name}; there are: {', '.join(names)}")
+    parts.teller.follow(failures=False)
     answer = await parts.gates.ask(name, act=True, job=job)
     if job and name == PROLOG:
         try:
             fallback.leave_note(parts.node.store, parts.node.config, answer, job)
         except OSError as error:
             display.complain(f"cannot leave the agent a note of this answer: {error}")
+    await parts.teller.settle(job)
+    parts.teller.stop()
     return parts.reports.of_gate(answer)

@@ -2,6 +2,7 @@
 
 Secrets are removed. It comes from the agent if that is reachable, and else from checks run here.
 healthctl check --replay FILE judges it again, on any machine.
+With --ticket it prints one page for a vendor instead: the fault, its history and the part.
 """
 
 import argparse
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--note", type=unicode, default="", metavar="TEXT", help="for whoever reads it, such as a ticket"
     )
+    parser.add_argument("--ticket", action="store_true", help="print one page of text for a vendor")
     parser.add_argument("--local", action="store_true", help="do not ask the agent")
     add_config(parser)
 
@@ -37,40 +39,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from agent.tools.snapshots import file
 
-    content = None
+    content, asked = None, {"note": arguments.note} | ({"ticket": True} if arguments.ticket else {})
     if not (arguments.local or arguments.config):
         try:
-            content = client.post(None, "/v1/snapshot", {"note": arguments.note})
+            content = client.post(None, "/v1/snapshot", asked)
         except client.UnreachableError as error:
             display.complain(f"{error}; running the checks here")
-    content = content or _take_here(arguments.config, arguments.note)
-    if arguments.output == "-":
-        sys.stdout.write(file.dump(content))
+    content = content or _take_here(arguments.config, arguments.note, arguments.ticket)
+    text = content if arguments.ticket else file.dump(content)
+    if arguments.output == "-" or (arguments.ticket and not arguments.output):
+        sys.stdout.write(text)
         return 0
     path = arguments.output or ""
-    if not path or os.path.isdir(path):
+    if arguments.ticket and os.path.isdir(path):
+        path = os.path.join(path, f"{os.uname().nodename}-ticket.txt")
+    elif not path or os.path.isdir(path):
         name = f"{content['node']}-{content['taken_at'].replace('-', '')}"
         path = os.path.join(path, re.sub(r"[^\w.-]", "", name) + ".json")
     try:
-        _write(path, file.dump(content))
+        _write(path, text)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
     print(printable(path))
     return 0
 
 
-def _take_here(config_file: str | None, note: str) -> "Any":
+def _take_here(config_file: str | None, note: str, ticket: bool) -> "Any":
     from agent.daemon import local
     from agent.daemon.parts import Parts
+    from agent.daemon.snapshot import snapshot
     from agent.engine.configuration import read_config, read_or_last_good
     from agent.reasons import CONFIG_REJECTED
-    from agent.tools.snapshots.taking import take
 
     config, rejection = (read_config(config_file), None) if config_file else read_or_last_good(None)
 
     async def work(parts: Parts) -> object:
         parts.notices.set(CONFIG_REJECTED, rejection)
-        return await take(parts.node, parts.monitor, parts.gates, parts.reports, note)
+        return await snapshot(parts, note, ticket=ticket)
 
     return local.run(config, work, rejection=rejection)
 

@@ -23,6 +23,7 @@ from agent.engine.context import Run
 from agent.engine.results import Record, Report
 from agent.errors import UsageError
 from agent.events.kinds import HoldsChanged, HookCalled, JobEnded, Progress
+from agent.gates.gates import Answer
 from agent.gates.operators import Action
 from agent.state.entries import Query
 from agent.tasks import Tasks
@@ -48,6 +49,7 @@ class CheckRequest(Struct, forbid_unknown_fields=True):
 
 class SnapshotRequest(Struct, forbid_unknown_fields=True):
     note: str = ""
+    ticket: bool = False
 
 
 class Routes:
@@ -58,6 +60,7 @@ class Routes:
             parts.gates,
             parts.reports,
         )
+        self._parts = parts
         self._operators, self._link, self._tasks = parts.operators, parts.link, tasks
         self._metrics = {
             kind: metrics.Metrics(
@@ -65,6 +68,7 @@ class Routes:
                 parts.monitor,
                 parts.gates,
                 parts.reports,
+                parts.drains,
                 open_metrics=kind == metrics.OPENMETRICS,
             )
             for kind in (metrics.TEXT, metrics.OPENMETRICS)
@@ -164,14 +168,21 @@ class Routes:
             self._node.events.publish(HookCalled(node))
         if act and "application/x-ndjson" in accept:
             return await self.stream(request, self._gate_json(name, job), set(self._node.config.checks))
-        answer = await self._gates.ask(name, act=act, job=job)
+        answer = await self._ask(name, act, job)
         status = 200 if answer.decision.admits else 503
         if "application/json" in accept:
             return json(self._reports.of_gate(answer), status)
-        return line(f"DENY {answer.reason}" if answer.reason else "ADMIT", status)
+        reason = answer.brief_reason if "brief" in request.query else answer.reason
+        return line(f"DENY {reason}" if reason else "ADMIT", status)
+
+    async def _ask(self, name: str, act: bool, job: str | None) -> Answer:
+        answer = await self._gates.ask(name, act=act, job=job)
+        if not answer.decision.admits:
+            await self._parts.teller.settle(job)
+        return answer
 
     async def _gate_json(self, name: str, job: str | None) -> dict[str, Any]:
-        return self._reports.of_gate(await self._gates.ask(name, act=True, job=job))
+        return self._reports.of_gate(await self._ask(name, True, job))
 
     async def _scrape(self, request: BaseRequest) -> Response:
         wanted = "application/openmetrics-text" in request.headers.get("Accept", "")
@@ -230,12 +241,10 @@ class Routes:
         return await self.stream(request, self._node.store.history(await body(request, Query)), set())
 
     async def _snapshot(self, request: BaseRequest) -> StreamResponse:
-        from agent.tools.snapshots.taking import take
+        from agent.daemon.snapshot import snapshot
 
-        note = (await body(request, SnapshotRequest)).note
-        return await self.stream(
-            request, take(self._node, self._monitor, self._gates, self._reports, note), set()
-        )
+        asked = await body(request, SnapshotRequest)
+        return await self.stream(request, snapshot(self._parts, asked.note, ticket=asked.ticket), set())
 
     async def _act(self, request: BaseRequest) -> StreamResponse:
         act = getattr(self._operators, request.path.rpartition("/")[2])

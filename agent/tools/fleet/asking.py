@@ -1,23 +1,31 @@
-"""Fetching many agents' reports at once, each under its own deadline."""
+"""Fetching many agents' reports or history at once, each under its own deadline."""
 
 import asyncio
 import concurrent.futures
 import errno
+import functools
 import os
 import resource
 import socket
 import ssl
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TypeVar
+from urllib.parse import urlencode
 
 import aiohttp
 from msgspec import Struct
 
 from agent.errors import UsageError
 from agent.gates.policy import Objection
+from agent.record.verdict import Event
 from agent.tools.fleet.targets import Target
 from checks import Finding, Status
 from decoding import decode
 
+T = TypeVar("T")
+Get = Callable[[str], Awaitable[bytes | str]]  # the body at a path of one node, or why there is none
+
+_PAGE, _MOST_PAGES = 1000, 20
 _AT_ONCE = 1024
 _SPARE_DESCRIPTORS = 64
 _MAX_REPLY_BYTES = 16 << 20
@@ -43,6 +51,11 @@ class NodeReport(Struct):
     objections: dict[str, list[Objection]] = {}
     slurm: SlurmState | None = None
     versions: dict[str, str] = {}
+
+
+class _Page(Struct):
+    events: list[Event]
+    older: str | None
 
 
 class _Version(Struct):
@@ -73,9 +86,53 @@ def read_token(path: str) -> str:
 
 def ask_all(targets: Sequence[Target], access: Access) -> dict[str, NodeReport | str]:
     """Each node's report, or why there is none."""
+
+    async def report(name: str, get: Get) -> NodeReport | str:
+        body = await get("/v1/report")
+        return body if isinstance(body, str) else parse(body)
+
+    return _from_each(targets, access, report)
+
+
+def recall_all(
+    targets: Sequence[Target], access: Access, queries: Callable[[str], list[Mapping[str, object]]]
+) -> dict[str, list[Event] | str]:
+    """From each node, all that its history has for `queries(name)`; or why it gave none."""
+
+    async def history(name: str, get: Get) -> list[Event] | str:
+        events: list[Event] = []
+        for query in queries(name):
+            if isinstance(found := await _pages(get, query), str):
+                return found
+            events += found
+        return events
+
+    return _from_each(targets, access, history)
+
+
+async def _pages(get: Get, query: Mapping[str, object]) -> list[Event] | str:
+    events: list[Event] = []
+    for _ in range(_MOST_PAGES):
+        body = await get(f"/v1/history?{urlencode({**query, 'limit': _PAGE})}")
+        if isinstance(body, str):
+            return "its healthctl is too old to serve history" if body == "it answered HTTP 405" else body
+        try:
+            page = decode(body, _Page)
+        except ValueError:
+            return "its reply is not a healthctl history"
+        events[:0] = page.events
+        if page.older is None:
+            return events
+        query = {**query, "before": page.older}
+    return f"it has over {_PAGE * _MOST_PAGES} such events; run healthctl history there"
+
+
+def _from_each(
+    targets: Sequence[Target], access: Access, ask: Callable[[str, Get], Awaitable[T]]
+) -> dict[str, T]:
     at_once = _make_room()
 
-    async def main() -> dict[str, NodeReport | str]:
+    async def main() -> dict[str, T]:
         room = asyncio.Semaphore(at_once)
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=access.tls or True),
@@ -85,9 +142,11 @@ def ask_all(targets: Sequence[Target], access: Access) -> dict[str, NodeReport |
             auto_decompress=False,
         ) as session:
 
-            async def in_turn(target: Target) -> tuple[str, NodeReport | str]:
+            async def in_turn(target: Target) -> tuple[str, T]:
                 async with room:
-                    return target.name, await _ask(session, target, access)
+                    return target.name, await ask(
+                        target.name, functools.partial(_get, session, target, access)
+                    )
 
             return dict(await asyncio.gather(*map(in_turn, targets)))
 
@@ -105,9 +164,9 @@ def _make_room() -> int:
     return max(1, min(_AT_ONCE, allowed - _SPARE_DESCRIPTORS))
 
 
-async def _ask(session: aiohttp.ClientSession, target: Target, access: Access) -> NodeReport | str:
+async def _get(session: aiohttp.ClientSession, target: Target, access: Access, path: str) -> bytes | str:
     host = f"[{target.address}]" if ":" in target.address else target.address
-    url = f"{'https' if access.tls else 'http'}://{host}:{target.port}/v1/report"
+    url = f"{'https' if access.tls else 'http'}://{host}:{target.port}{path}"
     try:
         # Whatever holds the port may be a job: it gets no say in where we and the token go next.
         async with session.get(
@@ -126,7 +185,7 @@ async def _ask(session: aiohttp.ClientSession, target: Target, access: Access) -
         return f"no answer in {access.timeout_seconds:g} s"
     except (aiohttp.ClientError, OSError, ValueError) as error:
         return _cause(error, access)
-    return parse(bytes(body))
+    return bytes(body)
 
 
 def parse(body: bytes) -> NodeReport | str:

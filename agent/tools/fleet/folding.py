@@ -54,12 +54,10 @@ class Overview(Struct, kw_only=True):
 def fold(answers: Mapping[str, NodeReport | str], gate: str) -> Overview:
     rows: dict[tuple[str, tuple[tuple[str, Status], ...], str], list[str]] = {}
     alike: dict[tuple[str, ...], dict[str, Finding]] = {}
-    silent: dict[str, list[str]] = {}
+    silent: dict[str, str] = {}
     for node, report in answers.items():
         if isinstance(report, str) or gate not in report.gates:
-            silent.setdefault(report if isinstance(report, str) else f"it has no gate {gate}", []).append(
-                node
-            )
+            silent[node] = report if isinstance(report, str) else f"it has no gate {gate}"
             continue
         statuses = {check.name: check.status for check in report.checks}
         for check, f, waived in _findings(report, gate):
@@ -87,8 +85,15 @@ def fold(answers: Mapping[str, NodeReport | str], gate: str) -> Overview:
         drift=drift.find({node: r.versions for node, r in answers.items() if not isinstance(r, str)}),
         grid=grid,
         findings=findings,
-        unreachable=[Unreachable(compress(nodes), len(nodes), why) for why, nodes in silent.items()],
+        unreachable=unreachable(silent),
     )
+
+
+def unreachable(why_by_node: Mapping[str, str]) -> list[Unreachable]:
+    alike: dict[str, list[str]] = {}
+    for node, why in why_by_node.items():
+        alike.setdefault(why, []).append(node)
+    return [Unreachable(compress(nodes), len(nodes), why) for why, nodes in alike.items()]
 
 
 def _findings(report: NodeReport, gate: str) -> Iterator[tuple[str, Finding, str]]:

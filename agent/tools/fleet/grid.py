@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from agent.display.lines import Line
 from agent.tools.fleet import drift
-from agent.tools.fleet.folding import IN_SERVICE, Folded, Overview, Row
+from agent.tools.fleet.folding import IN_SERVICE, Folded, Overview, Row, Unreachable
 from checks import counted
 
 _NODES_WIDTH = 28
@@ -21,8 +21,7 @@ def lines(overview: Overview, width: int | None) -> Iterator[Line]:
         yield []
     for folded in overview.findings:
         yield from _finding(folded)
-    for silent in overview.unreachable:
-        yield [("UNREACHABLE ", "error"), (silent.nodes, "bold"), f": {silent.why}"]
+    yield from unreachable_lines(overview.unreachable)
     if overview.findings or overview.unreachable:
         yield []
     unreachable = sum(silent.count for silent in overview.unreachable)
@@ -32,6 +31,10 @@ def lines(overview: Overview, width: int | None) -> Iterator[Line]:
         ", ",
         (f"{unreachable} unreachable", "error" if unreachable else ""),
     ]
+
+
+def unreachable_lines(groups: list[Unreachable]) -> Iterator[Line]:
+    return ([("UNREACHABLE ", "error"), (group.nodes, "bold"), f": {group.why}"] for group in groups)
 
 
 def _grid(overview: Overview, width: int | None) -> Iterator[Line]:

@@ -1,16 +1,21 @@
-"""The nodes to ask and where they listen, from a host list or a Slurm partition."""
+"""The nodes to ask and where they listen, from a host list, a Slurm partition or a job."""
 
+import contextlib
 import os
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from msgspec import Struct
 
 from agent import hostlist
-from agent.children.group import run_alone
+from agent.children.group import ChildGroup, run_alone
 from agent.config import files
 from agent.config.schema import SlurmTable
 from agent.config.tables import Tables
-from agent.drain import slurm
+from agent.drain import jobs, slurm
 from agent.errors import SlurmError, UsageError
+
+T = TypeVar("T")
 
 
 class Target(Struct, frozen=True):
@@ -20,17 +25,51 @@ class Target(Struct, frozen=True):
     host_name: str  # which its certificate must carry
 
 
+class JobNodes(Struct, frozen=True):
+    targets: list[Target]
+    ids_on: dict[str, list[str]]  # by node, the ids by which its prolog knew the job's tasks or components
+    ids: list[str]  # all of them
+    whole: bool  # if Slurm cannot name all of its nodes, `targets` is every node
+
+
 def from_hostlist(text: str, port: int) -> list[Target]:
     return [_target(name, port) for name in hostlist.expand(text)]
 
 
-def from_partition(partition: str, port: int, config_file: str | None) -> list[Target]:
-    """At their NodeAddr, since a NodeName need not resolve."""
-    listing = _sinfo(_slurm_table(config_file), partition)
+def from_partition(partition: str | None, port: int, config_file: str | None) -> list[Target]:
+    """At their NodeAddr, since a NodeName need not resolve. With no `partition`, every node."""
+    listing = _ask(config_file, lambda children, table: slurm.addresses(children, table, partition))
     rows = [row for line in listing.splitlines() if len(row := line.strip().split("|")) == 3]
     if not rows:
-        raise UsageError(f"Slurm has no node in a partition named {partition}; sinfo -s lists the partitions")
-    return [Target(name, address, port, host_name) for name, address, host_name in rows]
+        where = f"a partition named {partition}" if partition else "any partition"
+        raise UsageError(f"Slurm has no node in {where}; sinfo -s lists the partitions")
+    return list({name: Target(name, address, port, host_name) for name, address, host_name in rows}.values())
+
+
+def of_job(job: str, port: int, config_file: str | None) -> JobNodes:
+    runs, whole = _ask(config_file, lambda children, table: _runs(children, table, job))
+    if not (runs or job.isdecimal()):
+        raise UsageError(f"Slurm no longer knows {job}; give the plain id that SLURM_JOB_ID had in it")
+    if whole and not any(nodes for _, nodes in runs):
+        raise UsageError(f"job {job} has not run on any node")
+    ids_on: dict[str, list[str]] = {}
+    for number, nodes in runs:
+        for node in hostlist.expand(nodes):
+            ids_on[node] = list(dict.fromkeys([*ids_on.get(node, ()), number]))
+    known = {target.name: target for target in from_partition(None, port, config_file)}
+    names = ids_on if whole else known | ids_on
+    ids = list(dict.fromkeys(number for number, _ in runs)) or [job]
+    return JobNodes([known.get(name) or _target(name, port) for name in names], ids_on, ids, whole)
+
+
+async def _runs(children: ChildGroup, table: SlurmTable, job: str) -> tuple[list[tuple[str, str]], bool]:
+    """The id and the nodes of each run, and whether that is all. The controller knows only the last run."""
+    queued = await jobs.read(children, table, job)
+    runs = [(each.id, each.nodes) for each in queued]
+    with contextlib.suppress(SlurmError):  # many clusters have no accounting
+        if accounted := await jobs.read_accounts(children, table, job):
+            return [*accounted, *runs], True
+    return runs, bool(queued) and not any(each.restarts for each in queued)
 
 
 def _target(name: str, port: int) -> Target:
@@ -50,11 +89,10 @@ def _slurm_table(config_file: str | None) -> SlurmTable:
     return Tables(origins).convert("slurm", merged.get("slurm", {}), SlurmTable)
 
 
-def _sinfo(table: SlurmTable, partition: str) -> str:
+def _ask(config_file: str | None, question: Callable[[ChildGroup, SlurmTable], Awaitable[T]]) -> T:
+    table = _slurm_table(config_file)
     try:
-        return run_alone(
-            "fleet", table.timeout_seconds + 1, lambda children: slurm.addresses(children, table, partition)
-        )
+        return run_alone("fleet", 2 * table.timeout_seconds + 1, lambda children: question(children, table))
     except slurm.NotInstalledError as error:
         raise UsageError(f"cannot run {error}; set slurm.bin_dir or give a host list") from None
     except SlurmError as error:

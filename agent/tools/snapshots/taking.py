@@ -3,12 +3,14 @@
 import os
 import platform
 import typing
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from agent import __version__
 from agent.clock import iso
 from agent.config import boards, files
 from agent.config.schema import PROLOG, Config
+from agent.config.secrets import REMOVED
 from agent.engine.context import Run
 from agent.engine.monitor import Monitor
 from agent.engine.node import Node
@@ -25,7 +27,14 @@ from checks.readers.sysfs import attribute
 _EVENTS = 500
 
 
-async def take(node: Node, monitor: Monitor, gates: Gates, reports: Reports, note: str) -> dict[str, Any]:
+async def take(
+    node: Node,
+    monitor: Monitor,
+    gates: Gates,
+    reports: Reports,
+    note: str,
+    ticket: Callable[[], Awaitable[object]] | None = None,
+) -> dict[str, Any]:
     """The latest results as plain data without secrets. Only a passive check that lacks a fresh one runs."""
     unrun = [each.spec.name for each in monitor.all_latest() if not (each.record or each.spec.check.active)]
     await monitor.run(unrun, Run(node.config.agent.budget_seconds))
@@ -48,7 +57,8 @@ async def take(node: Node, monitor: Monitor, gates: Gates, reports: Reports, not
         history=history,
         config=files.merge(config.documents)[0],
     )
-    return await in_thread(_finish, plain(snapshot), config)
+    content = plain(snapshot) | ({"ticket": plain(await ticket())} if ticket else {})
+    return await in_thread(_finish, content, config)
 
 
 def _evidence(latest: Latest) -> Evidence:
@@ -63,6 +73,8 @@ def _finish(content: dict[str, Any], config: Config) -> dict[str, Any]:
         if config.source.choice
         else boards.pick(config.paths.sysfs, config.paths.procfs, config.agent.ignore_gpus).preset
     )
+    if command := content["config"].get("notify", {}).get("command"):
+        command[1:] = [REMOVED] * len(command[1:])  # a webhook's address is a secret in no known shape
     tokens = [attribute(config.agent.token_file)] if config.agent.token_file else []
     kinds: list[Any] = [Snapshot]
     for spec in config.checks.values():

@@ -104,3 +104,11 @@ groups:
       - record: node_gpu:healthctl_remapped_rows:top10
         expr: |
           topk by (rack) (10, sum by (node, rack, gpu) (max without (check) (healthctl_hbm_remapped_rows)) > 0)
+
+      # A sample only where the count has grown, so that a month of them is cheap to add up. It compares with the next rule's
+      # last value, which may be from before a reboot.
+      - record: node:healthctl_hardware_drains:new
+        expr: sum by (node, rack) (healthctl_hardware_drains_total) - last_over_time(node:healthctl_hardware_drains:sum[1h]) > 0
+
+      - record: node:healthctl_hardware_drains:sum
+        expr: sum by (node, rack) (healthctl_hardware_drains_total)

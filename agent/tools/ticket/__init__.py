@@ -1,0 +1,1 @@
+"""`healthctl snapshot --ticket`: one page about a node's faulty parts, for their vendor."""
