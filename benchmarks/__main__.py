@@ -5,8 +5,9 @@ import sys
 from benchmarks import commands, events, footprint, scale
 
 SUITES = {
-    "events": events.to_closed_gate,
     "commands": commands.whole_processes,
+    "init": commands.slow_init,
+    "events": events.to_closed_gate,
     "footprint": footprint.beside_node_exporter,
     "overshoot": events.overshoot,
     "storm": events.storm,
@@ -17,9 +18,11 @@ if unknown := set(sys.argv[1:]) - SUITES.keys():
     sys.exit(f"no suite {', '.join(unknown)}; there are: {', '.join(SUITES)}")
 print(f"Python {platform.python_version()}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}\n")
 print("| Figure | Measured | Must reach | Goal | Verdict |\n| --- | --- | --- | --- | --- |")
-missed = False
+figures = []
 for name in sys.argv[1:] or SUITES:
     for figure in SUITES[name]():
         print(figure, flush=True)
-        missed |= figure.missed
-sys.exit(missed)
+        figures.append(figure)
+print("\nFor docs/performance.md:\n\n| Figure | Measured |\n| --- | --- |")
+print("\n".join(f"| {figure.name} | {figure.measured} |" for figure in figures))
+sys.exit(any(figure.missed for figure in figures))

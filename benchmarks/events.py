@@ -51,7 +51,8 @@ def to_closed_gate():
                 assert node.gate() == "ADMIT"
                 time.sleep(0.05)
             detail = f"median {statistics.median(times):.1f} ms"
-            yield Figure(f"{name} to a closed gate, p99", percentile(times, 0.99), "ms", 100, 10, detail)
+            targets = (20, 5) if name == "Xid record" else (100, 10)
+            yield Figure(f"{name} to a closed gate, p99", percentile(times, 0.99), "ms", *targets, detail)
 
 
 def overshoot(budget=2):

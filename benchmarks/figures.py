@@ -10,7 +10,7 @@ import psutil
 class Figure:
     name: str
     value: float
-    unit: str  # ms, x, or 1/ for a fraction
+    unit: str  # ms, x, 1/ for a fraction, or none for a count
     must: float | None = None
     goal: float | None = None
     detail: str = ""
@@ -19,18 +19,21 @@ class Figure:
     def missed(self):
         return self.must is not None and self.value > self.must
 
+    @property
+    def measured(self):
+        return self._show(self.value) + (f" ({self.detail})" if self.detail else "")
+
     def __str__(self):
         verdict = "**miss**" if self.missed else "goal" if self.goal and self.value <= self.goal else "met"
-        measured = self._show(self.value) + (f" ({self.detail})" if self.detail else "")
         targets = f"{self._show(self.must)} | {self._show(self.goal)}"
-        return f"| {self.name} | {measured} | {targets} | {'' if self.must is None else verdict} |"
+        return f"| {self.name} | {self.measured} | {targets} | {'' if self.must is None else verdict} |"
 
     def _show(self, value):
         if value is None:
             return ""
         if self.unit == "1/":
             return f"1/{1 / value:.3g}"
-        return f"{value:.3g}x" if self.unit == "x" else f"{rounded(value)} {self.unit}"
+        return f"{value:.3g}x" if self.unit == "x" else f"{rounded(value)} {self.unit}".strip()
 
 
 def rounded(value):

@@ -58,7 +58,7 @@ def beside_node_exporter():
             "CPU per minute against node_exporter",
             ours / theirs,
             "x",
-            5,
+            4,
             2,
             f"{ours:.0f} against {theirs:.0f} ms",
         )

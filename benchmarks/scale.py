@@ -1,21 +1,37 @@
 """The same node at ten times the size: cost may grow with the input, and the gate's latency may not."""
 
 import contextlib
+import json
 import resource
 import socket
 import statistics
 import subprocess
+import sys
 import time
 
 from agent.state import database, entries
 from benchmarks.figures import Figure, cpu_milliseconds, milliseconds, pss_mib, rounded
 from benchmarks.full_node import full_node, mount, unmount
 
-RUNS, GATES = 20, 2000
+RUNS, TURNS, GATES = 20, 200, 10
+# Each node has mounts, processes and sockets of its own. No exec: that shell is PID 1, and reaps the orphans.
+APART = ["unshare", "--mount", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+APART += ["bash", "-c", 'ip link set lo up && "$@"; exit', "node", sys.executable, "-m", "benchmarks.scale"]
 
 
 def tenfold():
-    small, large = measure(1), measure(10)
+    """The two nodes' gates are asked in turns, so that the machine's drift falls on both alike."""
+    with contextlib.ExitStack() as stack:
+        nodes, figures, times = [], [], ([], [])
+        for size in ("1", "10"):
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+            nodes.append(stack.enter_context(subprocess.Popen([*APART, size], **pipes)))
+            figures.append(json.loads(nodes[-1].stdout.readline()))
+        for _ in range(TURNS):
+            for node, taken in zip(nodes, times, strict=True):
+                node.stdin.write(b"\n")
+                taken += json.loads(node.stdout.readline())
+    small, large = (f | {"Gate latency": statistics.median(t)} for f, t in zip(figures, times, strict=True))
     for name, (unit, must) in {
         "CPU per run": ("ms", 10),
         "Memory (PSS)": ("MiB", 10),
@@ -25,7 +41,8 @@ def tenfold():
         yield Figure(f"{name} at ten times the size", large[name] / small[name], "x", must, detail=detail)
 
 
-def measure(size):
+def be_node(size):
+    """Print this node's figures, then the times of a few gate requests for each line of input."""
     with full_node(devices=8 * size, as_nfs=True) as node, contextlib.ExitStack() as crowd:
         _add_processes(crowd, 1000 * size)
         _add_sockets(crowd, 10_000 * size)
@@ -42,9 +59,9 @@ def measure(size):
         node.stop()
         node.as_nfs = False  # the gate must hear of mounts from the kernel, as it does on a node
         node.serve()
-        return figures | {
-            "Gate latency": statistics.median(milliseconds(node.gate, "prolog", 1) for _ in range(GATES))
-        }
+        print(json.dumps(figures), flush=True)
+        for _ in sys.stdin:
+            print(json.dumps([milliseconds(node.gate, "prolog", 1) for _ in range(GATES)]), flush=True)
 
 
 def _add_processes(crowd, count):
@@ -74,3 +91,7 @@ def _add_history(node, rows, days):
     ]
     with contextlib.closing(database.connect(str(node.state_dir), create=True)) as connection:
         database.write(connection, {}, events)
+
+
+if __name__ == "__main__":
+    be_node(int(sys.argv[1]))

@@ -23,14 +23,16 @@ class HungMount:
         self._server = threading.Thread(target=self._serve, args=[device], daemon=True)
         self._server.start()
 
-    @staticmethod
-    def _serve(device):
+    def _take(self, device, request):
+        """Never answers."""
+
+    def _serve(self, device):
         try:
             (unique,) = struct.unpack_from("<Q", os.read(device, 1 << 17), 8)  # FUSE_INIT
             body = struct.pack("<IIIIHHI", 7, 31, 0, 0, 0, 0, 4096).ljust(64, b"\0")
             os.write(device, struct.pack("<IiQ", 16 + len(body), 0, unique) + body)
             while True:
-                os.read(device, 1 << 17)
+                self._take(device, os.read(device, 1 << 17))
         except OSError:  # The connection was aborted.
             os.close(device)
 

@@ -70,6 +70,7 @@ static nvmlReturn_t enter(nvmlDevice_t gpu, const char *function) {
         load();
     }
     if (text(gpu, "delay_ms")) usleep(1000 * number(gpu, "delay_ms"));
+    if (names(gpu, "slow", function)) usleep(1000 * number(gpu, "slow_ms"));
     if (names(gpu, "segfault", function)) {
         setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
         raise(SIGSEGV);

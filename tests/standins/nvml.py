@@ -162,6 +162,9 @@ class Gpus:
         """Block in each function whose name contains `function`."""
         self.set(number, hang=function)
 
+    def slow(self, number, function, seconds):
+        self.set(number, slow=function, slow_ms=round(seconds * 1000))
+
     def segfault(self, number, function="nvml"):
         self.set(number, segfault=function)
 
