@@ -80,8 +80,14 @@ class ChildGroup:
         leases: dict[str, Lease] = {}
 
         async def apart(resource: str) -> None:
+            # A new lease, since the first child shares the old one; at once, since it is still our turn.
+            leases[resource].release()
+            taken = self._try_take(resource, time.monotonic() + seconds)
             child = RunningChild(function, _work(function, [devices[resource]]))
-            outcomes[resource] = await self._run(child, resource, seconds)
+            if isinstance(taken, Lease):
+                outcomes[resource] = await self._run_under(child, resource, taken, seconds)
+            else:
+                outcomes[resource] = await self._run(child, resource, seconds)
 
         async def together(resources: list[str]) -> None:
             now = time.monotonic()
@@ -90,7 +96,7 @@ class ChildGroup:
             child = await self._start(RunningChild(function, work), [leases[r] for r in resources])
             await child.wait(split_at + 0.05 - time.monotonic())
             reached = child.begun
-            for resource in resources[: reached - 1] + resources[reached:]:
+            for resource in resources[: reached - 1]:
                 leases[resource].release()
             await asyncio.gather(self._finish(child, seconds), *map(apart, resources[reached:]))
             outcomes.update({resource: child.outcome(i) for i, resource in enumerate(resources[:reached])})
@@ -199,6 +205,11 @@ class ChildGroup:
         taken = (await self._take([resource], seconds))[resource]
         if isinstance(taken, Holder):
             return _outcome_of_holder(taken)
+        return await self._run_under(child, resource, taken, seconds)
+
+    async def _run_under(
+        self, child: RunningChild[T], resource: str, taken: Lease, seconds: float
+    ) -> Outcome[T]:
         try:
             return await self._finish(await self._start(child, [taken]), seconds)
         finally:

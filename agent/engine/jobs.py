@@ -1,5 +1,6 @@
 """Which Slurm jobs are on this node, so that a check that loads it stays out of their way."""
 
+import asyncio
 import os
 import re
 import time
@@ -61,10 +62,15 @@ class Jobs:
         if event.job:
             self._announced.pop(event.job, None)
             _remember(self._finished, event.job)
-            self._save()
+            # In a moment, so that the write does not compete with the probes that the next job waits for.
+            self._save(within=0.1)
 
-    def _save(self) -> None:
-        self._node.store.put(keys.FINISHED_JOBS, (self._node.clock.boot_id, self._finished))
+    def _save(self, within: float = 0.0) -> None:
+        self._node.store.put(
+            keys.FINISHED_JOBS, (self._node.clock.boot_id, self._finished), urgent=not within
+        )
+        if within:
+            asyncio.get_running_loop().call_later(within, self._node.store.write_soon)
 
 
 def _remember(jobs: dict[str, float], job: str) -> None:

@@ -110,12 +110,12 @@ class Store:
         else:
             self._facts[key] = encoded
         self._dirty.add(key)
-        self._write_soon(urgent)
+        self.write_soon(urgent)
 
     def append(self, entry: HistoryEntry) -> None:
         if not entry.routine or len(self._entries) < _UNSAVED_ENTRIES // 2:
             self._entries.append(entry)
-        self._write_soon(not entry.routine)
+        self.write_soon(not entry.routine)
 
     async def flush(self, patience: float = _PATIENCE_SECONDS) -> bool:
         """Whether all changes so far are on disk."""
@@ -238,10 +238,10 @@ class Store:
             self._connection.close()
         self._connection = None
 
-    def _write_soon(self, urgent: bool = True) -> None:
+    def write_soon(self, urgent: bool = True) -> None:
         if not urgent:
             if self.writable and not self._later:
-                self._later = asyncio.get_running_loop().call_later(_ROUTINE_SECONDS, self._write_soon)
+                self._later = asyncio.get_running_loop().call_later(_ROUTINE_SECONDS, self.write_soon)
             return
         if self._later:
             self._later.cancel()

@@ -15,11 +15,13 @@ class MountWatcher:
         self._procfs, self._void = procfs, void
         self._watched: dict[str, dict[str, Mount | None]] = {}
         self._epoll: select.epoll | None = None
+        self._compared: bytes | None = None  # a table that every watched path is known to agree with
 
     def watch(self, name: str, path: str) -> None:
         paths = self._watched.setdefault(name, {})
         if path not in paths and len(paths) < _MAX_PATHS:
             self._epoll = self._epoll or self._listen()
+            self._compared = None
             paths[path] = _holding(self._table(), path)
 
     def forget(self, name: str) -> None:
@@ -29,7 +31,9 @@ class MountWatcher:
         # A table that cannot signal is compared on every request.
         if (self._epoll and not self._epoll.poll(0)) or not self._watched:
             return
-        table = self._table()
+        if (table := self._table()) == self._compared:
+            return
+        self._compared = table
         for name, before in self._watched.items():
             now = {path: _holding(table, path) for path in before}
             if now != before:

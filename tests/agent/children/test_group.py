@@ -144,6 +144,18 @@ def test_a_device_that_waited_for_a_slow_one_gets_its_own_time_or_no_verdict(run
     assert [outcome.end for outcome in outcomes.values()] == ["done", end]
 
 
+def test_devices_that_are_probed_apart_keep_their_turn(run):
+    async def scenario(children):
+        async def ended():
+            await children(3, slack=1).survey(take, {"a": 1, "b": 1})
+            return time.monotonic()
+
+        return await asyncio.gather(ended(), ended())
+
+    first, second = run(scenario)
+    assert second - first > 1.2, "the second had to start on its own, and to split in its turn"
+
+
 def test_a_probe_that_is_cut_short_or_never_has_its_turn_is_not_hung(run):
     async def scenario(children):
         return await asyncio.gather(
