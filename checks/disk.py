@@ -24,6 +24,7 @@ from checks import (
     Step,
     Summary,
 )
+from checks.contract.wording import size
 from checks.readers.filesystems import can_shut_down, has_shut_down
 from checks.readers.mounts import Mount, mount_holding, read_table
 
@@ -159,7 +160,7 @@ def _judge_usage(settings: Settings, path: str, usage: Usage) -> Judgement:
     yield SIZE(usage.size, path=path)
     # A file system with no fixed size, or no fixed number of inodes, reports 0.
     percent = 100 * usage.free / usage.size if usage.size else 100
-    space = f"{path} has {usage.free / GIB:.1f} GiB free ({percent:.1f}%)"
+    space = f"{path} has {size(usage.free)} free ({percent:.1f}%)"
     if percent < settings.min_free_percent or (usage.size and usage.free < settings.min_free_gib * GIB):
         yield NO_SPACE(path, space)
     elif percent < settings.warn_free_percent:

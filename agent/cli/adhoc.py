@@ -9,7 +9,7 @@ import msgspec
 
 from agent import display
 from agent.cli.arguments import own_job
-from agent.cli.commands._agent import why_state_is_hidden
+from agent.cli.hidden_state import why_state_is_hidden
 from agent.config import files
 from agent.config.build import Document, read_documents
 from agent.config.schema import AgentTable, Config
@@ -18,7 +18,6 @@ from agent.daemon.parts import Parts
 from agent.engine import on_demand
 from agent.engine.configuration import build, preset_warning
 from agent.engine.context import Run
-from agent.engine.results import Report
 from agent.errors import UsageError
 from agent.events.kinds import Progress
 from agent.reasons import WRONG_PRESET
@@ -37,17 +36,18 @@ def check(arguments: argparse.Namespace, watch: Callable[[dict[str, Any]], None]
     if not records and (why := why_state_is_hidden(config.paths.state_dir)):
         display.complain(f"{why}, so this shows only what is wrong now")
 
-    async def work(parts: Parts) -> Report:
+    async def work(parts: Parts) -> object:
         watch({"checks": [spec.name for spec in specs]})
         parts.node.events.subscribe(
             Progress, lambda event: watch({"progress": [msgspec.structs.asdict(event)]})
         )
+        known = {"raised": parts.findings.raised()}  # we cannot tell how old any other finding is
         run = Run(arguments.budget, own_job())
         report = await on_demand.check(parts.node, parts.monitor, specs, run, named=bool(names))
         if names:
-            return report
+            return report if records else parts.in_full(report) | known
         parts.notices.set(WRONG_PRESET, preset_warning(config))
-        return parts.reports.with_warnings(report)
+        return parts.in_full(parts.reports.with_warnings(report)) | known
 
     return local.run(config, work, state="none" if records else "read", saved_log=records)
 

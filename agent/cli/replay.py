@@ -124,7 +124,7 @@ def _show(each: Replay, *, in_full: bool) -> None:
         lines.show([[indent, (each.note, "dim")]])
     if in_full:
         lines.show([[]])
-        display.show_report(plain(each), as_json=False)
+        display.show_report(plain(each), as_json=False, heading=False)
         lines.show([[]])
     lines.show([*([indent, *line] for line in _outcome(each)), []])
 

@@ -1,8 +1,9 @@
 """The parts of the agent, put together in the same way for the daemon and for a command on its own."""
 
 import functools
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from agent.drain import fallback, slurm
 from agent.drain.link import Link
@@ -10,6 +11,7 @@ from agent.drain.telling import Teller
 from agent.engine.jobs import Jobs
 from agent.engine.monitor import Monitor
 from agent.engine.node import Node
+from agent.engine.results import Report
 from agent.events import kinds, log
 from agent.gates.gates import Gates
 from agent.gates.grace import GraceFiles
@@ -40,6 +42,10 @@ class Parts(Struct, frozen=True):
     findings: Findings
     drains: Drains
     teller: Teller
+
+    def in_full(self, report: Report) -> dict[str, Any]:
+        """The report as `status` and `check` give it."""
+        return structs.asdict(report) | self.reports.circumstances() | {"raised": self.findings.raised()}
 
 
 def assemble(node: Node, *, saves_grace: bool) -> Parts:

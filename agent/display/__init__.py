@@ -3,12 +3,21 @@
 import json
 import os
 import sys
+import time
 
 from agent.text import EXIT_CODES, printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+
+WAIVERS = {
+    "observe_only": "it is only observed",
+    "silenced": "it is silenced",
+    "grace": "it is within its grace",
+    "fleet_guard": "the fleet guard has tripped",
+}
 
 
 def on_terminal() -> bool:
@@ -27,38 +36,47 @@ def finding_text(finding: "dict[str, Any]") -> str:
     return printable(f"{finding['code']}[{finding['reason']}]: {finding['detail']}")
 
 
-def slurm_text(slurm: "dict[str, Any]") -> str:
-    reason = f" ({slurm['reason']})" if slurm["reason"] else ""
-    return printable(f"slurm: {slurm['state']}{reason} at {slurm['checked_at']}: {slurm['why']}")
+def silence_text(silence: "dict[str, Any]") -> str:
+    target = [silence["check"], silence["reason"], silence["subject"] and f"on {silence['subject']}"]
+    term = f"by {silence['who']} until {local_time(silence['until'])}"
+    return f"{' '.join(filter(None, target))}, {term}" + (f": {silence['why']}" if silence["why"] else "")
 
 
-def show_report(report: "dict[str, Any]", *, as_json: bool, coverage: bool = True) -> int:
+def is_planned(finding: "dict[str, Any]", in_planned_work: bool) -> bool:
+    """Whether it is a pause, a burn-in or a drill, or only follows from one."""
+    follows = (finding["code"], finding["reason"]) in (("VALIDATION", "OWED"), ("CHECK_ERROR", "BUSY"))
+    return finding["code"] == "MAINTENANCE" or (in_planned_work and follows)
+
+
+def seconds_of(at: str) -> float:
+    from datetime import datetime
+
+    return datetime.fromisoformat(at.replace("Z", "+00:00")).timestamp()
+
+
+def local_time(at: str) -> str:
+    """On a terminal, in the time zone that Slurm's commands use. A pipe keeps UTC."""
+    if not on_terminal():
+        return at
+    try:
+        local = time.localtime(seconds_of(at))
+    except (ValueError, OverflowError, OSError):  # it may come from another node
+        return at
+    return time.strftime("%Y-%m-%dT%H:%M:%S%z", local) if local.tm_gmtoff else at
+
+
+def show_report(
+    report: "dict[str, Any]", *, as_json: bool, coverage: bool = True, heading: bool = True
+) -> int:
     """Print a report, and give its exit code."""
     if as_json:
         print_json(report)
-    elif on_terminal():
-        from agent.display import terminal
-
-        terminal.show_report(report, coverage)
     else:
-        _show_lines(report, coverage)
+        from agent.display import lines
+        from agent.display.report import lines as report_lines
+
+        lines.show(report_lines(report, terminal=on_terminal(), heading=heading, coverage=coverage))
     return EXIT_CODES[report["status"]]
-
-
-def _show_lines(report: "dict[str, Any]", coverage: bool) -> None:
-    for check in report["checks"]:
-        for finding in check["findings"]:
-            print(f"{finding['status'].upper()} {check['name']}: {finding_text(finding)}")
-        if check["status"] in ("pass", "skip") and (check["summary"] or not check["findings"]):
-            print(f"{check['status'].upper()} {check['name']}: {printable(check['summary'])}")
-    for gate, verdict in report.get("gates", {}).items():
-        print(f"gate {gate}: {verdict}")
-    if slurm := report.get("slurm"):
-        print(slurm_text(slurm))
-        if slurm["remedy"]:
-            print(printable(f"  -> {slurm['remedy']}"))
-    if coverage and report["not_covered"]:
-        print(f"not covered: {', '.join(report['not_covered'])}")
 
 
 class Watch:

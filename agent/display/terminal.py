@@ -1,7 +1,5 @@
 """Tables and progress bars. All text goes in as `Text`, so that a bracket in a finding is never markup."""
 
-import calendar
-import time
 from typing import Any
 
 from rich import box
@@ -10,10 +8,17 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from agent.display import finding_text, slurm_text
-from agent.text import printable, span
+from agent.display import finding_text
+from agent.text import printable
 
-COLOURS = {"pass": "green", "skip": "bright_black", "warn": "blue", "fail": "red", "error": "yellow"}
+COLOURS = {
+    "pass": "green",
+    "skip": "bright_black",
+    "warn": "blue",
+    "fail": "red",
+    "error": "yellow",
+    "planned": "cyan",
+}
 
 
 def status_text(status: str) -> Text:
@@ -21,20 +26,16 @@ def status_text(status: str) -> Text:
 
 
 def show_report(report: dict[str, Any], coverage: bool) -> None:
+    """A burn-in's stages, in the order in which they ran."""
     table = Table("check", "status", "result", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     table.columns[2].overflow = "fold"
-    aged = "gates" in report
-    table.add_column("age" if aged else "took", justify="right", style="dim", no_wrap=True)
+    table.add_column("took", justify="right", style="dim", no_wrap=True)
     for check in report["checks"]:
-        when = _age(check["checked_at"]) if aged else f"{check['duration_seconds']:.2f} s"
-        table.add_row(Text(check["name"]), status_text(check["status"]), _result(check), when)
+        took = f"{check['duration_seconds']:.2f} s"
+        table.add_row(Text(check["name"]), status_text(check["status"]), _result(check), took)
     console = Console(highlight=False)
     console.print(table)
     console.print(Text.assemble("\n", printable(report["node"]), ": ", status_text(report["status"])))
-    for gate, verdict in report.get("gates", {}).items():
-        console.print(Text.assemble(f"gate {gate}: ", (verdict, "green" if verdict == "admit" else "red")))
-    if slurm := report.get("slurm"):
-        console.print(Text(slurm_text(slurm), "" if slurm["in_service"] else "red"))
     if coverage and report["not_covered"]:
         console.print(Text(f"not covered: {', '.join(report['not_covered'])}", "dim"))
 
@@ -48,12 +49,6 @@ def _result(check: dict[str, Any]) -> Text:
     if check["summary"]:
         lines.append(Text(printable(check["summary"]), "dim" if lines or check["status"] == "skip" else ""))
     return Text("\n").join(lines)
-
-
-def _age(checked_at: str | None) -> str:
-    if not checked_at:
-        return "never"
-    return span(max(0, time.time() - calendar.timegm(time.strptime(checked_at, "%Y-%m-%dT%H:%M:%SZ"))))
 
 
 class LiveProgress:

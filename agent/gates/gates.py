@@ -19,6 +19,7 @@ from agent.gates import burnin_lease, policy
 from agent.gates.grace import GraceFiles
 from agent.gates.holds import Holds
 from agent.gates.policy import CheckFindings, Decision, Objection
+from agent.state import silences
 from agent.state.overrides import Overrides
 from agent.state.standing import StoredStanding
 from agent.text import span
@@ -218,6 +219,7 @@ class Gates:
         passive_only: bool = False,
     ) -> Decision:
         now, checks = self._node.clock.now(), []
+        in_force = self._overrides.silences_at(now)
         for latest in sorted(self._covered(gate), key=lambda latest: latest.change_seq):
             spec = latest.spec
             if not spec.check.active:
@@ -227,7 +229,7 @@ class Gates:
                 continue
             else:
                 findings = active_findings(latest, gate, now, ran or {})
-            silenced = self._overrides.silenced(spec.name, now)
+            silenced = silences.silenced(in_force, spec.name, findings)
             checks.append(
                 CheckFindings(spec.name, findings, self._grace.of(spec.key), spec.enforce, silenced)
             )

@@ -15,6 +15,7 @@ from agent.engine.monitor import Monitor
 from agent.engine.node import Node
 from agent.errors import UsageError
 from agent.events.kinds import OperatorActed
+from agent.gates import silencing
 from agent.gates.gates import Gates
 from agent.gates.grace import GraceFiles
 from agent.gates.holds import Holds
@@ -35,6 +36,7 @@ class Action(Struct, frozen=True, forbid_unknown_fields=True):
     seconds: Duration = 0  # 0 ends a silence or a drill
     when_idle: bool = False
     asked_at: float | None = None  # an uptime, if the request may have waited
+    reason: str | None = None
 
 
 class Receipt(Struct):
@@ -69,19 +71,20 @@ class Operators:
         return await (self._clear_verdict if spec.check.active else self._clear_memory)(spec, action)
 
     async def silence(self, action: Action) -> Receipt:
-        self._spec(action.check)
-        overrides, now = self._overrides, self._node.clock.now()
-        overrides.silences = {n: t for n, t in overrides.silences.items() if overrides.silenced(n, now)}
-        if not action.seconds:
-            overrides.silences.pop(action.check, None)
-            return await self._done("silence", action, f"{action.check} can deny again")
-        term = overrides.silences[action.check] = self._term(action)
-        return await self._done("silence", action, f"{action.check} is silenced {term}")
+        spec, now = self._spec(action.check), self._node.clock.now()
+        findings = self._monitor.latest(spec.name).result.findings
+        target = silencing.target(spec, action.reason, action.subject, findings)
+        if action.seconds:
+            message = silencing.start(self._overrides, target, self._term(action), now, findings)
+        else:
+            message = silencing.stop(self._overrides, target, now)
+        return await self._done("silence", action, message)
 
     async def drill(self, action: Action) -> Receipt:
         term = self._overrides.drill = self._term(action) if action.seconds else None
+        effect = "denies" if self._node.config.agent.enforce else "would deny but for enforce = false"
         return await self._done(
-            "drill", action, f"every gate denies, in a drill {term}" if term else "the drill is over"
+            "drill", action, f"every gate {effect}, in a drill {term}" if term else "the drill is over"
         )
 
     async def pause(self, action: Action) -> Receipt:

@@ -50,7 +50,7 @@ class CheckFindings(Struct, frozen=True):
     findings: Sequence[Finding]
     grace: Grace = Grace()
     enforce: bool = True
-    silenced: bool = False
+    silenced: Collection[Finding] = ()
 
 
 class Objection(Struct, frozen=True):
@@ -86,7 +86,7 @@ def decide(
         for finding in filter(denies, entry.findings):
             if not (enforce and entry.enforce):
                 waived = "observe_only"
-            elif entry.silenced:
+            elif finding in entry.silenced:
                 waived = "silenced"
             else:
                 waived = "grace" if grace.covers(finding, gate, uptime) else ""

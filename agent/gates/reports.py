@@ -15,9 +15,10 @@ from agent.gates.gates import Answer
 from agent.gates.holds import Holds
 from agent.gates.notices import Notices
 from agent.gates.slurm_report import SlurmReport
-from agent.reasons import FLEET_GUARD, OUT_OF_SERVICE, REPEAT_OFFENDER
+from agent.reasons import FLEET_GUARD, MAINTENANCE, OUT_OF_SERVICE, REPEAT_OFFENDER
 from agent.state import keys
 from agent.state.overrides import Overrides
+from agent.state.silences import Silence
 from agent.state.standing import StoredStanding, cause_of
 from agent.text import span
 from checks import Finding
@@ -83,9 +84,32 @@ class Reports:
         standing = self._standing.current
         return slurm_report.report(standing, self._node.config.slurm.node_name(standing.name))
 
+    def silences(self) -> list[Silence]:
+        in_force = self._overrides.silences_at(self._node.clock.now())
+        return [silence for silence in in_force if silence.check in self._node.config.checks]
+
     def silenced(self) -> list[str]:
-        now = self._node.clock.now()
-        return [name for name in self._node.config.checks if self._overrides.silenced(name, now)]
+        """The checks that are silenced as a whole."""
+        return sorted(silence.check for silence in self.silences() if silence.is_whole)
+
+    def observed(self) -> list[str]:
+        """The checks that can close no gate."""
+        config = self._node.config
+        enforced = {s.name for gate in config.gates.values() for s in config.covered_by(gate) if s.enforce}
+        return [name for name in config.checks if name not in enforced] if config.gates else []
+
+    def circumstances(self) -> dict[str, Any]:
+        """What a reader needs beside the results: why a failure may not deny, and why a denial may be no fault."""
+        return {
+            "enforce": self._node.config.agent.enforce,
+            "observed": self.observed(),
+            "silences": self.silences(),
+            "planned": self._planned(),
+        }
+
+    def _planned(self) -> list[str]:
+        holds = self._holds.findings(self._node.clock.now())
+        return [finding.detail for finding in holds if finding.code == MAINTENANCE.name]
 
     def _guard_finding(self, check: str, cause: str) -> Finding:
         findings = self._monitor.latest(check).result.findings if check in self._monitor else []
@@ -100,7 +124,8 @@ class Reports:
         if not record or latest.spec.check.active or not (why := self._holds.blocked_reason(latest.spec)):
             return result
         age = span(self._node.clock.now().since(record.at))
-        return structs.replace(result, summary=f"not checked for {age}, as {why}; then: {result.summary}")
+        why = "of planned work" if self._planned() else why  # the report says once which
+        return structs.replace(result, summary=f"not checked for {age} because {why}; then: {result.summary}")
 
     def _report(self, found: Iterable[Result], about_agent: list[Finding], run_id: str) -> Report:
         if about_agent:

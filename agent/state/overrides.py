@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 from agent.clock import Moment, iso
 from agent.reasons import DRILL, PAUSED
 from agent.state import keys
+from agent.state.silences import Silence
 from agent.state.store import Store
 from checks import Finding
 
@@ -24,14 +25,22 @@ class Term(Struct, frozen=True):
         return f"by {self.who} once the jobs here have ended" + (f": {self.why}" if self.why else "")
 
 
+class NarrowSilence(Struct, frozen=True):
+    check: str
+    reason: str | None
+    subject: str | None
+    term: Term
+
+
 class Overrides(Struct):
-    silences: dict[str, Term] = {}
+    silences: dict[str, Term] = {}  # of whole checks
     pause: Term | None = None  # holds past its time, until `validate` has run
     drill: Term | None = None
     # Release 0.1.0 kept these here. They are read only to migrate them into the node's standing.
     repeat_offender: str = ""
     guarded: dict[str, Moment] = {}
     pause_when_idle: float = 0  # the length of a pause that only closes the gates until the jobs have ended
+    narrow_silences: list[NarrowSilence] = []  # apart, so that an older release does not take them for whole
 
     @property
     def stops_probes(self) -> bool:
@@ -59,7 +68,18 @@ class Overrides(Struct):
         store.put(keys.OVERRIDES, self)
 
     def silenced(self, name: str, now: Moment) -> bool:
+        """As a whole."""
         return name in self.silences and not now.has_passed(self.silences[name].until)
+
+    def silences_at(self, now: Moment) -> list[Silence]:
+        whole = (NarrowSilence(check, None, None, term) for check, term in self.silences.items())
+        return [
+            Silence(
+                each.check, each.reason, each.subject, iso(each.term.until.wall), each.term.who, each.term.why
+            )
+            for each in (*whole, *self.narrow_silences)
+            if not now.has_passed(each.term.until)
+        ]
 
     def holds(self, now: Moment, *, with_pause: bool = True) -> list[Finding]:
         """What closes every gate, whatever the checks say."""

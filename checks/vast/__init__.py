@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from checks import NO_RESULT, Case, Check, Context, Finding, Judgement, Metric, Outcome, Summary
+from checks.contract.wording import size
 from checks.readers.mounts import Mount, MountTableError, mount_holding, read_table
 from checks.vast.peers import Peers
 from checks.vast.reasons import (
@@ -124,7 +125,7 @@ def _use(settings: Settings, seen: Visit, mount: Mount) -> list[Finding]:
         findings.append(reason(path, what + hint, scope=scope))
     if seen.free is not None and seen.free < settings.min_free_gib * GIB:
         findings.append(
-            NO_SPACE(path, f"{path} has {seen.free / GIB:.1f} GiB free, below {settings.min_free_gib:g}")
+            NO_SPACE(path, f"{path} has {size(seen.free)} free, below {settings.min_free_gib:g} GiB")
         )
     return findings
 
@@ -143,7 +144,7 @@ def _transport(settings: Settings, found: Peers | None) -> list[Finding]:
 
 
 def _summary(settings: Settings, seen: Visit, mount: Mount) -> str:
-    parts = [f"{settings.point} is {mount.source} ({mount.fstype})", f"{(seen.free or 0) / GIB:.1f} GiB free"]
+    parts = [f"{settings.point} is {mount.source} ({mount.fstype})", f"{size(seen.free or 0)} free"]
     if found := seen.peers:
         parts.append(
             f"peers not counted, as {found.uncounted}" if found.uncounted else f"peers: {found.peers}"

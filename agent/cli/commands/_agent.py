@@ -2,7 +2,8 @@
 
 import os
 
-from agent.config.files import SYSTEM_SOCKET, SYSTEM_STATE, default_places
+from agent.cli.hidden_state import why_state_is_hidden
+from agent.config.files import SYSTEM_SOCKET
 from agent.errors import UsageError
 from agent.tools import client
 
@@ -49,19 +50,3 @@ def run_without_agent(config_file: str | None, work: "Work", *, state: str) -> "
     if why := why_state_is_hidden(config.paths.state_dir):
         raise UsageError(f"{why}; run this as root, or read the gates in healthctl status")
     return local.run(config, work, state=state, gating=True, rejection=rejection)
-
-
-def why_state_is_hidden(state_dir: str) -> str:
-    """Empty unless this user would work on another state than the node's, or on none."""
-    if os.geteuid() == 0:
-        return ""
-    if state_dir == default_places()["state_dir"] and any(map(os.path.exists, (SYSTEM_SOCKET, SYSTEM_STATE))):
-        state_dir = SYSTEM_STATE
-    else:
-        try:
-            os.close(os.open(f"{state_dir}/state.sqlite", os.O_RDONLY))
-            return ""
-        except OSError as error:
-            if not isinstance(error, PermissionError):
-                return ""
-    return f"this user cannot see the pauses and remembered faults in {state_dir}"

@@ -58,4 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
             from agent.cli import adhoc
 
             report = adhoc.check(arguments, watch)
-    return display.show_report(report, as_json=arguments.json, coverage=not arguments.names)
+    # A saved log is not this node's.
+    return display.show_report(
+        report, as_json=arguments.json, coverage=not arguments.names, heading=not arguments.log
+    )

@@ -9,6 +9,7 @@ import time
 
 from agent import display
 from agent.cli.arguments import add_config, add_json, duration, names, unicode
+from agent.cli.hidden_state import why_state_is_hidden
 from agent.config import files
 from agent.errors import UsageError
 from agent.text import printable
@@ -77,7 +78,7 @@ def _line(event: "dict[str, Any]", job: str | None) -> str:
         "run_id": event["run_id"],
     }
     shown = "".join(f" {key}={value}" for key, value in tags.items() if value)
-    return f"{event['at']} {event['kind']:8} {what}: {event['text']}{shown}"
+    return f"{display.local_time(event['at'])} {event['kind']:8} {what}: {event['text']}{shown}"
 
 
 def _some(jobs: list[str], wanted: str | None) -> str:
@@ -94,9 +95,10 @@ def _verdict(job: str, events: "Any") -> str:
     line = f"job {job}: {judged.verdict.upper()}: {verdict.VERDICTS[judged.verdict][1]}"
     if judged.verdict == "unknown":
         return f"{line}. healthctl fleet --job {job} asks all of the job's nodes"
-    markers = [
-        f"{e.finding.code}[{e.finding.reason}] {e.finding.subject}" for e in judged.events if e.finding
+    worst = [
+        e.finding for e in judged.events if e.finding and verdict.rank(e) == verdict.rank(judged.events[0])
     ]
+    markers = [f"{about.code}[{about.reason}] {about.subject}" for about in worst]
     line += f": {', '.join(list(dict.fromkeys(map(str.strip, markers)))[:3])}" if markers else ""
     return line + (" (it is still running)" if judged.running else "")
 
@@ -106,17 +108,11 @@ def read(config_file: str | None, **query: "Any") -> "Any":
     try:
         events = client.post(config_file, "/v1/history", query)
     except client.UnreachableError as unreachable:
-        if isinstance(unreachable, client.ForbiddenError) or (
-            os.geteuid() and _has_system_agent(config_file)
-        ):
+        hidden = why_state_is_hidden(files.locate(config_file)["state_dir"])
+        if hidden or isinstance(unreachable, client.ForbiddenError):
             return _read_over_tcp(config_file, query)
         events = _read_here(config_file, query, unreachable)
     return [event | {"at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(event["at"]))} for event in events]
-
-
-def _has_system_agent(config_file: str | None) -> bool:
-    """Then this user's own state knows nothing of the node."""
-    return not (config_file or os.environ.get("HEALTHCTL_CONFIG")) and os.path.exists(files.SYSTEM_SOCKET)
 
 
 def _read_over_tcp(config_file: str | None, query: "dict[str, Any]") -> "Any":
@@ -130,9 +126,7 @@ def _read_over_tcp(config_file: str | None, query: "dict[str, Any]") -> "Any":
         try:
             page = client.get_over_tcp(config_file, f"/v1/history?{urlencode(asked)}")
         except UsageError as error:
-            raise UsageError(
-                f"this user may not use the agent's socket, and TCP failed too: {error}"
-            ) from None
+            raise UsageError(f"this user may read the history only over TCP: {error}") from None
         events[:0] = page["events"]
         if not (page["older"] and page["events"]):
             break

@@ -12,15 +12,15 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from agent import __version__
 from agent.clock import iso
+from agent.display import WAIVERS, is_planned
 from agent.engine.node import Node
 from agent.engine.results import Report, Result
 from agent.events.kinds import Change
 from agent.gates.gates import Gates
-from agent.gates.policy import Decision
+from agent.gates.policy import Decision, denies
 from agent.gates.reports import Reports
 from agent.gates.slurm_report import SlurmReport
 from agent.state.entries import HistoryEntry, Query
-from agent.state.overrides import Overrides
 from agent.tasks import Tasks
 from agent.text import printable, span
 from checks import Finding
@@ -31,12 +31,14 @@ _HISTORY_PATIENCE_SECONDS = 0.5
 _RELOAD_SECONDS = 30
 _FINDINGS_SHOWN = 12  # of one check
 _EVENTS_SHOWN = 20
-_SIGNS = {"pass": "\u2713", "skip": "\u2013", "warn": "!", "error": "?", "fail": "\u2715"}
-_WAIVERS = {
-    "observe_only": "it is only observed",
-    "silenced": "it is silenced",
-    "grace": "it is within its grace",
-    "fleet_guard": "the fleet guard has tripped",
+_OBSERVING = "Observing only: no gate denies, and nothing is drained (enforce = false)."
+_SIGNS = {
+    "pass": "\u2713",
+    "skip": "\u2013",
+    "warn": "!",
+    "error": "?",
+    "fail": "\u2715",
+    "planned": "\u2016",
 }
 
 with open(os.path.join(os.path.dirname(__file__), "page.css"), encoding="utf-8") as _file:
@@ -58,11 +60,9 @@ HEADERS = {
 class Page:
     """Anyone may ask, so all share one rendering until something changes or a second has passed."""
 
-    def __init__(
-        self, node: Node, gates: Gates, reports: Reports, overrides: Overrides, tasks: Tasks
-    ) -> None:
+    def __init__(self, node: Node, gates: Gates, reports: Reports, tasks: Tasks) -> None:
         self._node, self._gates, self._reports = node, gates, reports
-        self._overrides, self._tasks = overrides, tasks
+        self._tasks = tasks
         self._body = b""
         self._kept_until = 0.0
         self._events: list[HistoryEntry] = []
@@ -86,6 +86,7 @@ class Page:
                     self._events,
                     now.wall,
                     self._reports.slurm(),
+                    enforce=self._node.config.agent.enforce,
                 )
                 self._kept_until = now.uptime + _KEPT_SECONDS
         return self._body
@@ -97,12 +98,11 @@ class Page:
         self._events = await self._node.store.history(Query(limit=_EVENTS_SHOWN))
 
     def _notes(self) -> dict[str, str]:
-        config, overrides, now = self._node.config, self._overrides, self._node.clock.now()
-        enforced = {s.name for gate in config.gates.values() for s in config.covered_by(gate) if s.enforce}
-        notes = {name: "Only observed: it never denies." for name in config.checks if name not in enforced}
-        return notes | {
-            n: f"Silenced {t}" for n, t in overrides.silences.items() if overrides.silenced(n, now)
-        }
+        notes = dict.fromkeys(self._reports.observed(), "Only observed: it never denies.")
+        for silence in self._reports.silences():
+            what = "" if silence.is_whole else f" ({silence.target})"
+            notes[silence.check] = f"{notes.get(silence.check, '')} Silenced{what} {silence}".strip()
+        return notes
 
 
 class Markup(str):
@@ -124,12 +124,15 @@ def render(
     events: Sequence[HistoryEntry],
     now: float,
     slurm: SlurmReport | None = None,
+    enforce: bool = True,
 ) -> bytes:
+    findings = [finding for result in report.checks for finding in result.findings]
+    status = _shown_status(report.status, findings)
     head = tag(
         "head",
         Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'),
         Markup(f'<meta http-equiv="refresh" content="{_RELOAD_SECONDS}">'),
-        tag("title", f"{report.status.upper()} {report.node} - healthctl"),
+        tag("title", f"{status.upper()} {report.node} - healthctl"),
         tag("style", Markup(_STYLE)),
     )
     worst_first = sorted(report.checks, key=lambda result: -STATUSES.index(result.status))
@@ -137,9 +140,10 @@ def render(
     uncovered = f"Not covered: {', '.join(report.not_covered)}." if report.not_covered else ""
     body = tag(
         "body",
-        tag("header", tag("h1", report.node), _badge(report.status), tag("p", iso(now), class_="faint")),
+        tag("header", tag("h1", report.node), _badge(status), tag("p", iso(now), class_="faint")),
         tag(
             "main",
+            *([] if enforce else [tag("p", tag("b", _OBSERVING), id="observing")]),
             tag(
                 "div",
                 *itertools.starmap(_gate, gates.items()),
@@ -161,18 +165,26 @@ def render(
     return f"<!doctype html>{tag('html', head, body, lang='en')}\n".encode()
 
 
+def _shown_status(status: str, findings: Sequence[Finding]) -> str:
+    """Planned work is no failure, unless something else denies too."""
+    denials = [{"code": f.code, "reason": f.reason} for f in findings if denies(f)]
+    planned = any(is_planned(finding, False) for finding in denials)
+    return "planned" if planned and all(is_planned(finding, True) for finding in denials) else status
+
+
 def _badge(status: str, word: str = "") -> Markup:
     return tag("span", f"{_SIGNS[status]} {(word or status).upper()}", class_=f"badge {status}")
 
 
 def _gate(name: str, decision: Decision) -> Markup:
     status, verdict = ("pass", "admit") if decision.admits else ("fail", "deny")
+    status = _shown_status(status, [denial.finding for denial in decision.denials])
     lines = [tag("p", "Nothing stands against a job.", class_="faint")]
     if objections := decision.denials or decision.objections:
         first, others = objections[0], len(objections) - 1
         lines = [_finding(first.finding)]
         if first.waived:
-            lines.append(tag("p", f"This would deny, but {_WAIVERS[first.waived]}."))
+            lines.append(tag("p", f"This would deny, but {WAIVERS[first.waived]}."))
         if others:
             lines.append(tag("p", f"And {others} more.", class_="faint"))
     heading = tag("h2", f"Gate {name} ", _badge(status, verdict))
@@ -214,7 +226,7 @@ def _check(result: Result, note: str, now: float) -> Markup:
         lines.append(tag("p", tag("b", note)))
     return tag(
         "tr",
-        tag("td", _badge(result.status), class_="narrow"),
+        tag("td", _badge(_shown_status(result.status, result.findings)), class_="narrow"),
         tag("th", result.name, scope="row"),
         tag("td", *lines, class_="text"),
         tag("td", _age(result.checked_at, now), class_="when", title=result.checked_at or ""),
@@ -227,13 +239,14 @@ def _remedy(finding: Finding) -> str:
 
 
 def _finding(finding: Finding) -> Markup:
+    status = _shown_status(finding.status, [finding])
     whose = " (shared: it may not be this node's fault)" if finding.scope == "shared" else ""
     return tag(
         "p",
-        tag("code", f"{_SIGNS[finding.status]} {finding.marker}", title=finding.status),
+        tag("code", f"{_SIGNS[status]} {finding.marker}", title=status),
         f": {finding.detail}",
         tag("span", whose, class_="faint"),
-        class_=f"finding {finding.status}",
+        class_=f"finding {status}",
     )
 
 

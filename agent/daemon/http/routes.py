@@ -20,7 +20,7 @@ from agent.daemon.parts import Parts
 from agent.engine import on_demand
 from agent.engine.configuration import versions
 from agent.engine.context import Run
-from agent.engine.results import Record, Report
+from agent.engine.results import Record
 from agent.errors import UsageError
 from agent.events.kinds import HoldsChanged, HookCalled, JobEnded, Progress
 from agent.gates.gates import Answer
@@ -73,8 +73,8 @@ class Routes:
             )
             for kind in (metrics.TEXT, metrics.OPENMETRICS)
         }
-        self._page = page.Page(parts.node, parts.gates, parts.reports, parts.overrides, tasks)
-        self._history_pages, self._findings = HistoryPages(parts.node.store), parts.findings
+        self._page = page.Page(parts.node, parts.gates, parts.reports, tasks)
+        self._history_pages = HistoryPages(parts.node.store)
         self.reading: dict[str, Handler] = {
             "/": self._status_page,
             "/gate/": self._gate,
@@ -197,9 +197,7 @@ class Routes:
             "slurm": self._reports.slurm(),
             "versions": versions(self._node.config),
         }
-        return json(
-            msgspec.structs.asdict(self._reports.latest()) | gates | {"raised": self._findings.raised()}
-        )
+        return json(self._parts.in_full(self._reports.latest()) | gates)
 
     async def _history_page(self, request: BaseRequest) -> Response:
         return json(await self._history_pages.page(request.query))
@@ -214,9 +212,9 @@ class Routes:
         names = (await body(request, CheckRequest)).names
         specs, run = await on_demand.choose(self._node.config, names), Run(job=_job(request))
 
-        async def work() -> Report:
+        async def work() -> object:
             report = await on_demand.check(self._node, self._monitor, specs, run, named=bool(names))
-            return report if names else self._reports.with_warnings(report)
+            return self._parts.in_full(report if names else self._reports.with_warnings(report))
 
         return await self.stream(request, work(), {spec.name for spec in specs})
 

@@ -18,6 +18,7 @@ from msgspec import Struct
 from agent.errors import UsageError
 from agent.gates.policy import Objection
 from agent.record.verdict import Event
+from agent.state.silences import Silence
 from agent.tools.fleet.targets import Target
 from checks import Finding, Status
 from decoding import decode
@@ -51,6 +52,9 @@ class NodeReport(Struct):
     objections: dict[str, list[Objection]] = {}
     slurm: SlurmState | None = None
     versions: dict[str, str] = {}
+    enforce: bool = True
+    observed: list[str] = []
+    silences: list[Silence] = []
 
 
 class _Page(Struct):

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from msgspec import Struct
 
+from agent.display import local_time
 from agent.display.lines import Line
 from agent.hostlist import compress
 from agent.record import verdict
@@ -98,7 +99,7 @@ def lines(overview: JobOverview) -> Iterator[Line]:
 def _hit(hit: Hit, job: str) -> Iterator[Line]:
     event = hit.event
     status = event.finding.status if event.finding else event.status
-    when = f"at {event.at}"
+    when = f"at {local_time(event.at)}"
     if event.kind == "gate":
         when = f"{'denied' if event.status == 'deny' else 'admitted despite it'} {when}"
     elif job in event.ended_jobs:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
+from agent.display import local_time
 from agent.display.lines import Line
 from agent.record.verdict import Event
 from agent.text import span
@@ -76,7 +77,9 @@ def lines(ranking: Ranking) -> Iterator[Line]:
         for at, part in enumerate(ranked.parts):
             reasons = ", ".join(marker if n == 1 else f"{marker} x{n}" for marker, n in part.reasons.items())
             node, drains = ("", "") if at else (ranked.node, str(ranked.drains))
-            rows.append((node, drains, part.subject or "-", part.serial or "-", part.last, reasons))
+            rows.append(
+                (node, drains, part.subject or "-", part.serial or "-", local_time(part.last), reasons)
+            )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for at, row in enumerate(rows if ranking.nodes else ()):
         yield [("  ".join(map(str.ljust, row, widths)).rstrip(), "" if at else "bold")]

@@ -14,6 +14,7 @@ from agent.engine.results import Result
 from agent.errors import UsageError
 from agent.gates.policy import Objection
 from agent.state.entries import HistoryEntry
+from agent.state.silences import Silence
 from checks import Case, Finding, Status
 from decoding import decode
 
@@ -47,7 +48,8 @@ class Snapshot(Struct, kw_only=True):
     versions: dict[str, str]
     gates: dict[str, GateState]
     agent_findings: list[Finding]
-    silenced: list[str]
+    silenced: list[str]  # as a whole
+    silences: list[Silence] = []
     checks: list[Evidence]
     history: list[HistoryEntry]
     config: dict[str, Any]  # as written, with the node's files of conf.d laid over it

@@ -12,6 +12,7 @@ from agent.errors import UsageError
 from agent.gates import policy
 from agent.gates.gates import active_findings
 from agent.gates.policy import CheckFindings, Objection
+from agent.state.silences import Silence, silenced
 from agent.state.standing import cause_of
 from agent.tools.snapshots import settings
 from agent.tools.snapshots.file import Evidence, Snapshot
@@ -70,11 +71,14 @@ def replay(
     judged |= {name: _as_recorded(recorded[name], snapshot) for name in as_recorded if name in recorded}
     then = snapshot.gates[PROLOG].objections
     covered = {*as_recorded, *(spec.name for spec in config.covered_by(config.gates[PROLOG]))}
+    silences = [*map(Silence, snapshot.silenced), *snapshot.silences]
     # There is no grace, since the question is whether the node would stay in service.
     decision = policy.decide(
         config.gates[PROLOG],
         [
-            CheckFindings(name, each.at_gate, enforce=each.enforce, silenced=name in snapshot.silenced)
+            CheckFindings(
+                name, each.at_gate, enforce=each.enforce, silenced=silenced(silences, name, each.at_gate)
+            )
             for name, each in judged.items()
             if name in covered
         ],

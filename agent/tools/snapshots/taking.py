@@ -53,6 +53,7 @@ async def take(
         gates={n: GateState("admit" if d.admits else "deny", d.objections) for n, d in decisions.items()},
         agent_findings=reports.agent_findings(),
         silenced=reports.silenced(),
+        silences=reports.silences(),
         checks=[_evidence(latest) for latest in monitor.all_latest()],
         history=history,
         config=files.merge(config.documents)[0],

@@ -61,7 +61,7 @@ def test_a_drill_denies_unless_the_agent_only_observes():
 
 
 @pytest.mark.parametrize(
-    ("entry", "waived"), [({"enforce": False}, "observe_only"), ({"silenced": True}, "silenced")]
+    ("entry", "waived"), [({"enforce": False}, "observe_only"), ({"silenced": [FAIL]}, "silenced")]
 )
 def test_a_waived_failure_is_still_reported(entry, waived):
     decision = decide(GATE, [CheckFindings("x", [FAIL], **entry)], uptime=0)

@@ -6,6 +6,7 @@ import sqlite3
 
 import pytest
 
+from agent.cli import hidden_state
 from agent.cli.commands import _agent
 from agent.errors import UsageError
 from tests.node import eventually
@@ -46,6 +47,6 @@ def test_an_ordinary_user_s_local_gate_does_not_answer_from_a_state_of_their_own
     (tmp_path / "config.toml").write_text("")
     monkeypatch.setattr(os, "geteuid", lambda: 4242)
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
-    monkeypatch.setattr(_agent, "SYSTEM_STATE", str(tmp_path))
+    monkeypatch.setattr(hidden_state, "SYSTEM_STATE", str(tmp_path))
     with pytest.raises(UsageError, match="cannot see the pauses and remembered faults"):
         _agent.run_without_agent(str(tmp_path / "config.toml"), None, state="read")

@@ -13,11 +13,14 @@ from hypothesis import strategies as st
 from agent import hostlist
 from agent.errors import UsageError
 from agent.gates.policy import Objection
+from agent.reasons import OWED, PAUSED
+from agent.state.silences import Silence
 from agent.tools.fleet import asking, grid, targets
 from agent.tools.fleet.asking import Access, CheckState, NodeReport
 from agent.tools.fleet.folding import fold
-from checks.contract.findings import STALE, worst
+from checks.contract.findings import NO_RESULT, STALE, worst
 from checks.vast.reasons import HUNG, NOT_MOUNTED
+from tests.agent.record.scene import GPU0, xid
 from tests.node import Node
 
 
@@ -94,7 +97,7 @@ def test_like_nodes_share_a_row_and_like_findings_a_line():
     assert shown(answers) == [
         "nodes                         prolog  gpu   vast",
         "gpu[019-036]                  DENY    pass  FAIL",
-        "gpu005                        admit   -     FAIL",
+        "gpu005                        waived  -     FAIL",
         "gpu[001-004,006-018,037-070]  admit   pass  pass",
         "",
         "FAIL gpu[019-036] vast (18 nodes, scope shared)",
@@ -105,8 +108,35 @@ def test_like_nodes_share_a_row_and_like_findings_a_line():
         f"  -> {NOT_MOUNTED.action}",
         "UNREACHABLE gpu[071-072]: connection refused",
         "",
-        "72 nodes: 52 admit, 18 deny, 2 unreachable",
+        "72 nodes: 52 admit (1 by a waiver), 18 deny, 2 unreachable",
     ]
+
+
+def test_planned_work_waivers_and_one_lost_gpu_are_each_said_once():
+    paused, lost, quiet, observing = (report(gpu="pass") for _ in range(4))
+    paused.checks.append(CheckState("agent", "fail", [PAUSED("", "new driver"), OWED("", "a pause")]))
+    lost.checks += [
+        CheckState("xid", "fail", [xid(79)]),
+        CheckState("hbm", "error", [NO_RESULT(GPU0, "lost")]),
+    ]
+    paused.gates = lost.gates = {"prolog": "deny"}
+    quiet.silences, observing.enforce = [Silence("xid", "119", None, "T", "root", "known")], False
+    answers = {"a": paused, "b": lost, "c": quiet, "d": observing}
+    lines = shown(answers)
+    assert [line.split()[:3] for line in lines[1:3]] == [["a", "planned", "planned"], ["b", "DENY", "-"]]
+    assert [line.split(" (")[0] for line in lines[5:] if not line.startswith("  ->")] == [
+        "FAIL b xid",
+        f"  XID_ERROR[79]: GPU {GPU0}: Xid 79",
+        "  also hbm: CHECK_ERROR[NO_RESULT]",
+        "PLANNED a agent",
+        "  MAINTENANCE[PAUSED]: new driver",
+        "  also agent: VALIDATION[OWED]",
+        "OBSERVING d: no gate denies",
+        "SILENCED c: xid 119, by root until T: known",
+        "",
+        "4 nodes: 2 admit, 1 in planned work, 1 deny, 0 unreachable",
+    ]
+    assert (fold(answers, "prolog").deny, fold({"a": paused}, "prolog").status) == (2, "fail"), "JSON stays"
 
 
 def test_a_pipe_gets_a_row_however_long_its_host_list():

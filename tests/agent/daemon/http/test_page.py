@@ -11,6 +11,7 @@ from agent.engine.configuration import build
 from agent.engine.node import Node
 from agent.engine.results import Report, Result
 from agent.gates.policy import Decision, Objection
+from agent.reasons import PAUSED, REPEAT_OFFENDER
 from agent.state.entries import HistoryEntry
 from agent.state.store import Store
 from agent.tasks import Tasks
@@ -57,6 +58,17 @@ def test_a_gate_that_admits_says_what_it_waived():
     assert "This would deny, but it is within its grace." in text
 
 
+def test_planned_work_is_no_failure_and_a_node_that_only_observes_says_so():
+    def text(*findings, **more):
+        checks = [Result("agent", "agent", "fail", None, 0, list(findings))]
+        report = Report(node="n", run_id="", status="fail", checks=checks, not_covered=[])
+        return Document(page.render(report, {}, {}, [], 0, **more).decode()).text
+
+    assert ("PLANNED n" in text(PAUSED("", "x")), "FAIL" in text(PAUSED("", "x"))) == (True, False)
+    assert "FAIL n" in text(PAUSED("", "x"), REPEAT_OFFENDER("", "y"))
+    assert "Observing only" in text(enforce=False)
+
+
 def test_the_page_tells_the_story_and_starts_no_probe(node):
     gpus = install_gpus(node, "gb300")
     gpus.set(2, remap_failed=1)
@@ -98,7 +110,7 @@ def test_a_crowd_shares_one_reading_of_history_even_if_that_hangs(tmp_path):
         store.history = hang
         node = Node(config, store, types.SimpleNamespace(), watch=False)
         parts = assemble(node, saves_grace=False)
-        shown = page.Page(node, parts.gates, parts.reports, parts.overrides, Tasks())
+        shown = page.Page(node, parts.gates, parts.reports, Tasks())
         bodies = await asyncio.gather(*(shown.body() for _ in range(50)))
         node.adopt(config)
         return [*bodies, await shown.body()]
