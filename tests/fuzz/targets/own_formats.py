@@ -138,7 +138,10 @@ def lease_notes(data):
 
 def exchange(request, reply):
     connection = types.SimpleNamespace(
-        sendall=lambda _: None, settimeout=lambda _: None, makefile=lambda _: io.BytesIO(reply)
+        recv=lambda *_: reply[:1],
+        sendall=lambda _: None,
+        settimeout=lambda _: None,
+        makefile=lambda _: io.BytesIO(reply),
     )
     with mock.patch.object(client, "_connect", return_value=contextlib.nullcontext(connection)):
         return client._exchange("", request, b"", None)

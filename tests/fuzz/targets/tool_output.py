@@ -93,7 +93,7 @@ def slurm_and_systemd(data):
 @target("n1|192.0.2.1|host1\nn2|2001:db8::2|host2\n")
 def partition_listing(data):
     with (
-        mock.patch.multiple(targets, _slurm_table=lambda _: None, _sinfo=lambda *_: text(data)),
+        mock.patch.object(targets, "_ask", return_value=text(data)),
         contextlib.suppress(UsageError),
     ):
         found = targets.from_partition("gpu", 1, None)
