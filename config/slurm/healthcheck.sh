@@ -11,4 +11,5 @@ set -a
 [ -r /etc/default/healthctl ] && . /etc/default/healthctl
 set +a
 
-cd / && exec "${HEALTHCTL_BIN:-healthctl}" slurm sync
+# In a session of its own: Slurm kills this script after 60 seconds, and with no agent a validate takes longer.
+cd / && exec setsid -f -w "${HEALTHCTL_BIN:-healthctl}" slurm sync

@@ -260,3 +260,49 @@ tests:
         eval_time: 30m
         exp_samples:
           - { labels: '{node="a"}', value: 3 }
+
+  - name: much of a partition closed for the nodes' own faults is critical, and two nodes are not
+    interval: 1m
+    input_series:
+      - { series: 'healthctl_gate_open{node="gpu0", gate="prolog"}', values: 0x5 }
+      - { series: 'healthctl_slurm_partition_info{node="gpu0", partition="gpu"}', values: 1x5 }
+      - { series: 'healthctl_gate_open{node="gpu1", gate="prolog"}', values: 0x5 }
+      - { series: 'healthctl_slurm_partition_info{node="gpu1", partition="gpu"}', values: 1x5 }
+      - { series: 'healthctl_gate_open{node="gpu2", gate="prolog"}', values: 1x5 }
+      - { series: 'healthctl_slurm_partition_info{node="gpu2", partition="gpu"}', values: 1x5 }
+      - { series: 'healthctl_gate_open{node="gpu3", gate="prolog"}', values: 1x5 }
+      - { series: 'healthctl_slurm_partition_info{node="gpu3", partition="gpu"}', values: 1x5 }
+      - { series: 'healthctl_gate_open{node="cpu0", gate="prolog"}', values: 0x5 }
+      - { series: 'healthctl_slurm_partition_info{node="cpu0", partition="cpu"}', values: 1x5 }
+      - { series: 'healthctl_gate_open{node="cpu1", gate="prolog"}', values: 0x5 }
+      - { series: 'healthctl_slurm_partition_info{node="cpu1", partition="cpu"}', values: 1x5 }
+      - { series: 'healthctl_slurm_in_service{node="gpu2", state="DOWN+DRAIN"}', values: 0x5 }
+      - series: healthctl_gate_denial{node="gpu0", gate="prolog", check="vast", code="VAST_NOT_READY", reason="NOT_MOUNTED", scope="node", status="fail"}
+        values: 1x5
+    alert_rule_test:
+      - { alertname: HealthctlPartitionClosed, eval_time: 1m }
+      - alertname: HealthctlPartitionClosed
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: { severity: critical, partition: gpu }
+            exp_annotations:
+              summary: "3 nodes of partition gpu take no jobs: look for one cause"
+              runbook_url: docs/reasons.md#vast_not_ready-not_mounted
+
+  - name: a healthy node that stays out of service
+    interval: 1m
+    input_series:
+      - series: healthctl_slurm_healthy_but_out{node="a", obstacle="down"}
+        values: 1x40
+      - series: healthctl_finding{node="a", check="agent", code="AGENT", reason="OUT_OF_SERVICE", scope="agent", status="warn"}
+        values: 1x40
+    alert_rule_test:
+      - { alertname: HealthctlHealthyButOut, eval_time: 29m }
+      - { alertname: HealthctlAgentWarning, eval_time: 31m }
+      - alertname: HealthctlHealthyButOut
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: { severity: warning, node: a, obstacle: down }
+            exp_annotations:
+              summary: "a is healthy but out of service (down): see healthctl status"
+              runbook_url: docs/reasons.md#agent-out_of_service

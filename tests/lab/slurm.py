@@ -125,7 +125,8 @@ class SlurmNode(Node):
 
         Only `state()` tells whether the node is out: 24.11 keeps the reason of a node that has returned.
         """
-        reason = self.cluster.run("sinfo", "-hN", "-n", self.name, "-o", "%E").stdout.strip()
+        listing = self.cluster.run("sinfo", "-hN", "-n", self.name, "-o", "%E").stdout
+        reason = listing.partition("\n")[0].strip()  # it has a line for each partition
         return "" if reason == "none" else reason
 
     def update(self, *settings):

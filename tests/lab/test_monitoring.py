@@ -133,17 +133,19 @@ def start_out(node, hung):
 
 
 def start_odd(node, hung):
-    async def as_the_slurm_link_would():
+    async def as_the_first_release_stored_it():
         store = Store(str(node.state_dir), writable=True)
         guarded = {"DISK_UNHEALTHY[NO_SPACE]": Moment(time.time() + 3600, 0, "")}
         Overrides(repeat_offender="drained 3 times", guarded=guarded).save(store)
         await store.flush()
 
-    asyncio.run(as_the_slurm_link_would())
+    asyncio.run(as_the_first_release_stored_it())
     # A copy, since this process keeps its lock on the folder.
     shutil.copytree(node.state_dir.rename(node.root / "locked"), node.state_dir)
     node.configure(
-        f'[checks.disk]\npaths = ["{hung}"]\ntimeout_seconds = 2\n[gates.prolog]\nmax_age_seconds = 1e7',
+        f'[checks.disk]\npaths = ["{hung}"]\ntimeout_seconds = 2\n[gates.prolog]\nmax_age_seconds = 1e7\n'
+        '[checks.full]\ntype = "disk"\npaths = ["/"]\nwarn_free_percent = 100\nmin_free_percent = 100\n'
+        '[slurm]\nguard_codes = ["DISK_UNHEALTHY"]',
         "autodetect = false\ninterval_seconds = 1e7",
     )
     node.serve()
@@ -179,6 +181,7 @@ def start_prometheus(folder, nodes):
 
 ALERTS = {
     "HealthctlSharedOutage": "vast_not_ready-hung",
+    "HealthctlPartitionClosed": "vast_not_ready-hung",
     "HealthctlFleetGuardTripped": "agent-fleet_guard",
     "HealthctlAgentWarning": "agent-config_rejected",
     "HealthctlNodeClosed sick": "hbm_remap-failed",
@@ -191,7 +194,7 @@ ALERTS = {
     "HealthctlDriveWearingOut sick": "nvme_unhealthy-worn",
     "HealthctlDriveSpareRunningOut sick": "nvme_unhealthy-spare_low",
 }
-LATER_ALERTS = {"HealthctlCheckBroken", "HealthctlManyAgentsDown"}
+LATER_ALERTS = {"HealthctlCheckBroken", "HealthctlManyAgentsDown", "HealthctlHealthyButOut"}
 
 
 @pytest.fixture(scope="module")
@@ -265,7 +268,14 @@ FLEET_PANELS = {
                 ["hbm FAILED", "hbm SPARES_EXHAUSTED", "xid 64", "xid 22013", "kernel MACHINE_CHECK"], 1
             ),
             **dict.fromkeys(
-                ["disk TIMEOUT", "agent DRAINS", "agent FLEET_GUARD", "agent CONFIG_REJECTED"], 1
+                [
+                    "disk TIMEOUT",
+                    "full NO_SPACE",
+                    "agent DRAINS",
+                    "agent FLEET_GUARD",
+                    "agent CONFIG_REJECTED",
+                ],
+                1,
             ),
         },
     ),

@@ -41,8 +41,8 @@ def drained(node):
     return "DRAIN" in node.state()
 
 
-def node_reads(cluster):
-    return sum(map(int, re.findall(r"REQUEST_NODE_INFO.* count:(\d+)", cluster.run("sdiag").stdout)))
+def node_reads(cluster, request="REQUEST_NODE_INFO"):
+    return sum(map(int, re.findall(rf"{request}.* count:(\d+)", cluster.run("sdiag").stdout)))
 
 
 def test_a_fault_drains_an_idle_node_and_healing_returns_it(slurm):

@@ -73,7 +73,8 @@ async def _examine(
             return Notes.of(slurm_settings.unreachable(str(error)))
         seen = structs.replace(found, slurm_settings=slurm_settings.parse_config(shown))
         try:
-            seen.slurm_reason = (await slurm.read_node(children(leases), found.slurm)).reason
+            node = await slurm.read_node(children(leases), found.slurm)
+            seen.slurm_reason = node.reason if node.is_out else ""
         except SlurmError as error:
             seen.slurm_node_error = str(error)
             seen.slurm_knows_node = not isinstance(error, slurm.UnknownNodeError)

@@ -5,13 +5,16 @@ import os
 import re
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from agent.config import credentials, files
 from agent.config.build import Document
 from agent.config.files import ConfigError
 from agent.config.schema import PROLOG, VALIDATE, AgentTable, Config, PathsTable, SlurmTable, Spec
 from agent.engine.configuration import build, read_config, read_or_last_good
+from agent.state import keys
+from agent.state.standing import Standing
+from agent.state.store import Store
 from agent.tools.doctor.notes import Notes, fault
 from agent.tools.install.layout import ENVIRONMENT_FILE
 from checks import Step, Summary
@@ -83,14 +86,14 @@ def read(step: Step, request: tuple[str | None, str, float]) -> tuple[Site, Note
     documents = config.documents if config else None
     config = config or _in_place_of(named)
     validate = config.gates[VALIDATE]
-    step(config.paths.socket)
+    step(f"{config.paths.socket} and {config.paths.state_dir}")
     return Site(
         executable=executable,
         seconds=seconds,
         documents=documents,
         agent=config.agent,
         paths=config.paths,
-        slurm=config.slurm,
+        slurm=_with_learned_name(config),
         socket=os.environ.get("HEALTHCTL_SOCKET") or config.paths.socket,
         runtime=config.paths.runtime,
         watched_paths=sorted({path for spec in config.checks.values() for path in _watched(spec)}),
@@ -117,6 +120,11 @@ def _environment() -> dict[str, str]:
             return parse_environment(file.read())
     except OSError:
         return {}
+
+
+def _with_learned_name(config: Config) -> SlurmTable:
+    standing = Store(config.paths.state_dir).get(keys.STANDING, Standing)
+    return structs.replace(config.slurm, node=config.slurm.node_name(standing.name if standing else ""))
 
 
 def _describe(config: Config, notes: Notes) -> None:

@@ -42,8 +42,20 @@ HOLDS_JOBS = fault(
 )
 LATE_PROLOG = fault(
     "LATE_PROLOG",
-    "Slurm runs the prolog only when a step of the job reaches the node.",
-    "Add Alloc to PrologFlags.",
+    "A job can start before the prolog has answered on all of its nodes.",
+    "Add Alloc and DeferBatch to PrologFlags.",
+    "warn",
+)
+CONFINED_PROLOG = fault(
+    "CONFINED_PROLOG",
+    "The prolog runs in the job's cgroup, so while the agent is down it can see too few GPUs.",
+    "Remove RunInJob from PrologFlags, or keep the agent running.",
+    "warn",
+)
+STRANDS_NODES = fault(
+    "STRANDS_NODES",
+    "A setting of Slurm's can keep a drained node out after it has healed.",
+    "Change the setting that the detail names.",
     "warn",
 )
 SHORT_TIMEOUT = fault(
@@ -97,7 +109,7 @@ def examine(site: Site, look: Look) -> Iterator[Note]:
     yield from _options(site)
     ours = set()
     for key in ("Prolog", "Epilog", "HealthCheckProgram"):
-        for pattern in settings.get(key, ()):
+        for pattern in (_located(site, written) for written in settings.get(key, ())):
             yield from on_a_share(pattern)
             look(pattern)
             for script in sorted(glob.glob(pattern)) or [pattern]:
@@ -119,6 +131,8 @@ def examine(site: Site, look: Look) -> Iterator[Note]:
     repeats = _number(site, "HealthCheckInterval") and (not states or states & {"any", "idle"})
     if not (site.slurm.manage or ("HealthCheckProgram" in ours and repeats)):
         yield NO_RETURN("manage", "nothing returns a drained node once it has healed")
+    else:
+        yield from _stranding(site)
     drained = f"; this node has the reason {site.slurm_reason}" if site.slurm_reason else ""
     yield Summary(f"cluster {settings['ClusterName'][0]} calls the hooks{drained}")
 
@@ -133,9 +147,17 @@ def _options(site: Site) -> Iterator[Note]:
             "without nohold_on_prolog_fail, a job that the prolog denies is held until someone releases it"
         )
         yield HOLDS_JOBS("SchedulerParameters", detail)
-    if "alloc" not in _words(site, "PrologFlags"):
+    flags = _words(site, "PrologFlags")
+    if "alloc" not in flags:
         detail = "without PrologFlags=Alloc, a node is not asked until a step of the job reaches it"
         yield LATE_PROLOG("PrologFlags", detail)
+    elif "deferbatch" not in flags:
+        detail = "without PrologFlags=DeferBatch, a batch script starts once its first node has answered"
+        yield LATE_PROLOG("PrologFlags", detail)
+    if "runinjob" in flags:
+        yield CONFINED_PROLOG(
+            "PrologFlags", "with PrologFlags=RunInJob, the prolog sees only the job's devices"
+        )
     written = site.environment.get("HEALTHCTL_TIMEOUT", "").partition("#")[0].strip(" \t\"'")
     asking = float(written) if _SECONDS.fullmatch(written) else _CURL_SECONDS
     if written and not _SECONDS.fullmatch(written):
@@ -155,9 +177,41 @@ def _options(site: Site) -> Iterator[Note]:
         )
     if site.slurm.reboot and "RebootProgram" not in site.slurm_settings:
         yield NO_REBOOT("RebootProgram", "[slurm] reboot is on, but Slurm has no RebootProgram")
-    if site.slurm.reboot and (allowed := _number(site, "ResumeTimeout")) < _BOOT_SECONDS:
+    is_endless = "infinite" in _words(site, "ResumeTimeout")
+    if site.slurm.reboot and not is_endless and (allowed := _number(site, "ResumeTimeout")) < _BOOT_SECONDS:
         detail = f"ResumeTimeout is {allowed} s, and Slurm sets DOWN a node that takes longer to reboot"
         yield SHORT_TIMEOUT("ResumeTimeout", detail, action=f"Raise it to {_BOOT_SECONDS} or more.")
+
+
+def _stranding(site: Site) -> Iterator[Note]:
+    # Even 1 does not help: it wants the reason to be exactly "Not responding".
+    if not site.slurm.resume_down and (value := site.slurm_settings.get("ReturnToService", ["2"])[0]) != "2":
+        yield STRANDS_NODES(
+            "ReturnToService",
+            f"with ReturnToService={value}, a drained node that is power-cycled comes back DOWN and stays so",
+            action="Set [slurm] resume_down = true, or ReturnToService=2.",
+        )
+    # A partition can have a SuspendTime of its own, but needs the program.
+    saves_power = "SuspendProgram" in site.slurm_settings or _number(site, "SuspendTime")
+    if saves_power and "drain" not in _words(site, "SuspendExcStates"):
+        yield STRANDS_NODES(
+            "SuspendExcStates",
+            "power saving turns a drained node off, and then no agent runs to return it",
+            action="Add DRAIN to SuspendExcStates (Slurm 23.02 and later).",
+        )
+
+
+def _located(site: Site, script: str) -> str:
+    """In a configless cluster, a hook with no slash in its name is copied beside the node's slurm.conf."""
+    if "/" in script:
+        return script
+    spool = site.slurm_settings.get("SlurmdSpoolDir", ["/var/spool/slurmd"])[0]
+    spool = spool.replace("%n", site.slurm.node_name()).replace("%h", os.uname().nodename.partition(".")[0])
+    conf = site.slurm.conf or site.slurm_conf or os.environ.get("SLURM_CONF") or "/etc/slurm/slurm.conf"
+    places = [
+        f"{folder}/{script}" for folder in (f"{spool}/conf-cache", "/run/slurm/conf", os.path.dirname(conf))
+    ]
+    return next((place for place in places if glob.glob(place)), places[0])
 
 
 def _words(site: Site, key: str) -> set[str]:

@@ -12,7 +12,7 @@ SERVICE, SOCKET = UNITS = ("healthctl.service", "healthctl.socket")
 SLURM_CONF = (
     f"Prolog={HOOK_FOLDER}/prolog.sh",
     f"Epilog={HOOK_FOLDER}/epilog.sh",
-    "PrologFlags=Alloc",
+    "PrologFlags=Alloc,DeferBatch",
     "SchedulerParameters=nohold_on_prolog_fail",
     f"HealthCheckProgram={HOOK_FOLDER}/healthcheck.sh",
     "HealthCheckInterval=300",

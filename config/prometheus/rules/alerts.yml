@@ -26,6 +26,23 @@ groups:
             {{- range printf "topk(1, count by (code, reason) (node_reason:healthctl_denial:weight{check=%q, scope='agent'}))" $labels.check | query }}
             {{- .Labels.code | toLower }}-{{ .Labels.reason | toLower }}{{ end }}
 
+      # Whatever the scope: a mistaken config closes every node with a fault of its own.
+      - alert: HealthctlPartitionClosed
+        expr: |
+          sum by (partition) (node_partition:healthctl_closed:bool) >= 3
+          and avg by (partition) (node_partition:healthctl_closed:bool) >= scalar(healthctl:partition_closed:min)
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            {{ $value }} nodes of {{ with $labels.partition }}partition {{ . }}{{ else }}the cluster{{ end }}
+            take no jobs: look for one cause
+          runbook_url: >-
+            {{ range query "healthctl:docs:info" }}{{ .Labels.url }}{{ end }}/reasons.md#
+            {{- range query "topk(1, count by (code, reason) (node_reason:healthctl_denial:weight))" }}
+            {{- .Labels.code | toLower }}-{{ .Labels.reason | toLower }}{{ end }}
+
       - alert: HealthctlFleetGuardTripped
         expr: count by (subject) (healthctl_finding{code="AGENT", reason="FLEET_GUARD"})
         labels:
@@ -48,7 +65,7 @@ groups:
       # A bad config reaches every node at once, so these are counted too.
       - alert: HealthctlAgentWarning
         expr: |
-          sum by (code, reason) (rack_reason:healthctl_nodes:count{code="AGENT", reason!="FLEET_GUARD"})
+          sum by (code, reason) (rack_reason:healthctl_nodes:count{code="AGENT", reason!~"FLEET_GUARD|OUT_OF_SERVICE"})
         for: 15m
         labels:
           severity: warning
@@ -81,6 +98,16 @@ groups:
             {{ range query "healthctl:docs:info" }}{{ .Labels.url }}{{ end }}/reasons.md#
             {{- range printf "topk(1, node_reason:healthctl_denial:weight{node=%q})" $labels.node | query }}
             {{- .Labels.code | toLower }}-{{ .Labels.reason | toLower }}{{ end }}
+
+      - alert: HealthctlHealthyButOut
+        expr: group by (node, rack, obstacle) (healthctl_slurm_healthy_but_out)
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.node }} is healthy but out of service ({{ $labels.obstacle }}): see healthctl status"
+          runbook_url: >-
+            {{ range query "healthctl:docs:info" }}{{ .Labels.url }}{{ end }}/reasons.md#agent-out_of_service
 
       - alert: HealthctlAgentDown
         expr: node:healthctl_gate:code == 5 unless on () job:healthctl_mass_silence:nodes

@@ -81,6 +81,19 @@ groups:
       - record: rack_reason:healthctl_nodes:count
         expr: count by (rack, check, code, reason, scope, status) (node_reason:healthctl_finding:present)
 
+      # 1 for a node that takes no jobs, but for planned work. Nodes whose agent has not asked Slurm have no partition.
+      - record: node_partition:healthctl_closed:bool
+        expr: |
+          (
+              group by (node, partition) (healthctl_slurm_partition_info)
+              or on (node) group by (node) (node:healthctl_gate:code < 5)
+          )
+          * on (node) group_left () (
+              0 * group by (node) (node_reason:healthctl_denial:weight{code="MAINTENANCE", reason="PAUSED"})
+              or group by (node) (node:healthctl_gate:code == 4 or healthctl_slurm_in_service == 0)
+              or 0 * group by (node) (node:healthctl_gate:code)
+          )
+
       # Troubles too wide to be any one node's. By code, since one storage outage shows as several reasons.
       - record: code:healthctl_outage:nodes
         expr: |

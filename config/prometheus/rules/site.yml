@@ -16,6 +16,10 @@ groups:
       - record: healthctl:mass_nodes:min
         expr: clamp_min(0.1 * count(up{job="healthctl"}), 3)
 
+      # Much of a partition is closed at this share of its nodes, and at least 3. Keep it below the fleet guard's.
+      - record: healthctl:partition_closed:min
+        expr: vector(0.2)
+
       # An agent is stale when none of its checks has given a result for this long.
       - record: healthctl:stale_seconds:min
         expr: vector(600)

@@ -24,7 +24,7 @@ HealthCheckNodeState    = CYCLE,ANY
 HealthCheckProgram      = HOOKS/healthcheck.sh
 Prolog                  = HOOKS/prolog.sh
 PrologEpilogTimeout     = 65534
-PrologFlags             = Alloc
+PrologFlags             = Alloc,DeferBatch
 RebootProgram           = (null)
 ResumeTimeout           = 60 sec
 SchedulerParameters     = nohold_on_prolog_fail
@@ -138,6 +138,14 @@ def test_validate_needs_the_libraries_of_all_reduce_where_there_are_gpus(node):
         ({"SchedulerParameters": "bf_continue"}, {}, ["HOLDS_JOBS"]),
         ({"SchedulerParameters": "bf_continue,NOHOLD_ON_PROLOG_FAIL"}, {}, []),
         ({"PrologFlags": "(null)"}, {}, ["LATE_PROLOG"]),
+        ({"PrologFlags": "Alloc"}, {}, ["LATE_PROLOG"]),
+        ({"PrologFlags": "Alloc,Contain,DeferBatch,RunInJob"}, {}, ["CONFINED_PROLOG"]),
+        ({"ReturnToService": "1"}, {}, ["STRANDS_NODES"]),
+        ({"ReturnToService": "0"}, {"resume_down": True}, []),
+        ({"ReturnToService": "2", "SuspendTime": "INFINITE"}, {}, []),
+        ({"SuspendProgram": "/sbin/off"}, {}, ["STRANDS_NODES"]),
+        ({"SuspendTime": "600 sec", "SuspendExcStates": "DOWN,DRAIN"}, {}, []),
+        ({"RebootProgram": "/sbin/reboot", "ResumeTimeout": "INFINITE"}, {"reboot": True}, []),
         ({"Prolog": "(null)"}, {}, ["NO_PROLOG"]),
         ({"Prolog": "HOOKS/other.sh"}, {}, ["NO_PROLOG"]),
         ({"Prolog": "HOOKS/[op]*.sh"}, {}, []),

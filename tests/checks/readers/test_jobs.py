@@ -27,6 +27,18 @@ def test_the_cgroup_outranks_what_the_process_says_of_itself(tmp_path, cgroup):
     assert job(tmp_path, cgroup, b"SLURM_JOB_ID=1\0") == "42"
 
 
+def test_a_sluid_leads_to_the_job_by_a_step_daemon_that_the_job_cannot_imitate(tmp_path):
+    scope = "0::/system.slice/slurmstepd.scope"
+    daemons = {3: ("sEKNKTV3WPV500/step_0/user/task_0", 1), 4: ("sEKNKTV3WPV600/step_0/slurm", 43)}
+    for pid, (place, number) in (daemons | {5: ("sEKNKTV3WPV500/step_0/slurm", 42)}).items():
+        (folder := tmp_path / str(pid)).mkdir()
+        (folder / "comm").write_text("slurmstepd\n")
+        (folder / "cmdline").write_text(f"slurmstepd: [{number}.0]\0")
+        (folder / "cgroup").write_text(f"{scope}/{place}\n")
+    assert job(tmp_path, f"{scope}/sEKNKTV3WPV500/step_0/user/task_0\n", b"SLURM_JOB_ID=1\0") == "42"
+    assert job(tmp_path, f"{scope}/sEKNKTV3WPV700/step_0/user/task_0\n", b"SLURM_JOB_ID=9\0") == "9"
+
+
 def test_a_process_of_no_job_or_one_that_is_gone_has_none(tmp_path):
     assert job(tmp_path, "0::/ci/job_42\n", b"OLD_SLURM_JOB_ID=1\0NOTE=SLURM_JOB_ID=2\0") is None
     assert job_of(8, str(tmp_path)) is None
