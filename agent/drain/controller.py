@@ -71,9 +71,9 @@ def _take_news(state: Standing, seen: Observation, now: Moment) -> list[Action]:
         case m.Look():
             state.look_at = state.look_wait = 0.0
         case m.Hooked(name):
-            if name and name != state.name:
-                state.name, state.look_at, state.unreachable = name, 0.0, ""
-            state.hooked = True
+            if name and name != seen.name:
+                state.look_at, state.unreachable = 0.0, ""
+            state.name, state.hooked = name or state.name, True
         case m.PeersRead(m.ReadPeers(neighbours=True)) as peers:
             offences.note_neighbours(state, seen, peers, now)
             state.look_at = 0.0

@@ -1,5 +1,6 @@
 """Slurm's commands, each in a child with a deadline of its own."""
 
+import contextlib
 import errno
 import os
 import re
@@ -14,6 +15,7 @@ _STATE = re.compile(r"^[ \t]*State=(\S+)", re.MULTILINE)
 _REASON = re.compile(r"^   Reason=(.*?)(?: \[[^\[\]]*@([^\[\]@]*)\])?$", re.MULTILINE)
 _PARTITIONS = re.compile(r"^   Partitions=(\S+)", re.MULTILINE)
 _FIELD = re.compile(r"(?:^| )(PartitionName|Nodes|TotalNodes)=(\S{1,1000000})")
+_ONE_NODE = "--Format=NodeList:|,PartitionName:|,StateComplete:|,TimeStamp:|,Reason:"
 _LISTING = "--format=%N %R %T|%H|%E"
 _IN_SERVICE = (
     "idle",
@@ -41,14 +43,24 @@ class UnknownNodeError(SlurmError):
 
 
 def parse_node(text: str) -> NodeState:
-    """From `scontrol show node`, whose flags, unlike sinfo's one word, hide nothing."""
+    """From `scontrol show node`."""
     if not (state := _STATE.search(text)):
         raise SlurmError(f"scontrol show node gave no state: {text.strip()[:100]}")
-    flags = frozenset(flag.rstrip("*~#!%$@^-") for flag in state[1].upper().split("+"))
+    flags = _flags(state[1])
     partitions = tuple(found[1].split(",")) if (found := _PARTITIONS.search(text)) else ()
     if not (reason := _REASON.search(text)):
         return NodeState(flags, partitions=partitions)
     return NodeState(flags, reason[1], _seconds(reason[2]), partitions)
+
+
+def parse_rows(text: str, name: str) -> NodeState | None:
+    """From `_ONE_NODE`, which gives a line for each of the node's partitions."""
+    rows = [row for line in text.split("\n") if len(row := line.split("|", 4)) == 5 and row[0] == name]
+    if not rows:
+        return None
+    _, _, state, at, reason = rows[0]
+    partitions = tuple(row[1] for row in rows)
+    return NodeState(_flags(state), "" if reason == "none" else reason, _seconds(at), partitions)
 
 
 def parse_listing(text: str) -> dict[str, NodeState]:
@@ -77,14 +89,25 @@ def parse_partitions(text: str) -> dict[str, tuple[int, str]]:
     }
 
 
+def _flags(state: str) -> frozenset[str]:
+    return frozenset(flag.rstrip("*~#!%$@^-") for flag in state.upper().split("+"))
+
+
 def _seconds(text: str | None) -> float | None:
     return float(text) if text and text.isdecimal() else None
 
 
 async def read_node(children: ChildGroup, slurm: SlurmTable, name: str = "") -> NodeState:
-    return parse_node(
-        await run(children, slurm, "scontrol", "--all", "show", "node", name or slurm.node_name())
-    )
+    """sinfo asks slurmctld for the one node, where `scontrol show node NAME` fetches every node of the cluster."""
+    name = name or slurm.node_name()
+    with contextlib.suppress(NotInstalledError):
+        rows = await run(
+            children, slurm, "sinfo", "--all", "--noheader", "--Node", f"--nodes={name}", _ONE_NODE
+        )
+        if node := parse_rows(rows, name):
+            return node
+    # sinfo is silent about a node that is in no partition, and about one that does not exist.
+    return parse_node(await run(children, slurm, "scontrol", "--all", "show", "node", name))
 
 
 async def show_config(children: ChildGroup, slurm: SlurmTable) -> str:

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from agent.state.store import Store
 from tests.node import HEALTHCTL, REPOSITORY
 from tests.plugins import Puppet
 from tests.share import Share
@@ -18,6 +19,7 @@ case $* in *show*) cat "${0%/*}/shown" ;; esac
 def hook(node, name="prolog", shown="   State=IDLE\n", program=HEALTHCTL, **env):
     """The exit code, and the reason that the node was drained with."""
     node.write("bin/scontrol", SCONTROL).chmod(0o755)
+    node.write("bin/sinfo", "#!/bin/sh\n").chmod(0o755)
     node.write("bin/shown", shown)
     calls = node.write("bin/calls", "")
     env |= {"HEALTHCTL_SOCKET": node.socket, "HEALTHCTL_CONFIG": node.config, "HEALTHCTL_BIN": program}
@@ -45,6 +47,8 @@ def test_a_denial_drains_with_a_tame_reason_and_a_healthy_node_starts_no_python(
         "error",
     ]:
         assert hook(node, shown=shown) == (1, "")
+
+    assert hook(node, shown="   State=IDLE\n   Reason=fan, which Slurm kept after a return\n") == (1, reason)
 
     puppet.do("pass")
     assert hook(node, "epilog") == (0, "")
@@ -78,5 +82,24 @@ def test_a_fallback_that_hangs_is_given_up_on(node):
 )
 def test_with_nothing_left_but_the_shell_an_observing_node_still_drains_nothing(node, main, extra, code):
     node.write(node.config, main)
+    extra += f'\n[paths]\nstate_dir = "{node.state_dir}"'
     node.write("etc/conf.d/site.toml", extra)
     assert hook(node, program="/no/healthctl")[0] == code
+
+
+def test_escapes_in_a_finding_stay_text_in_slurmds_log(node):
+    program = node.write("denier", "#!/bin/sh\nprintf '%s\\n' 'DENY X[A]: \\033[2J and \\n'\n")
+    program.chmod(0o755)
+    node.write("bin/scontrol", "#!/bin/sh\n").chmod(0o755)
+    env = {"PATH": node.root / "bin", "HEALTHCTL_BIN": program, "HEALTHCTL_SOCKET": node.socket}
+    done = subprocess.run([REPOSITORY / "config/slurm/prolog.sh"], env=env, capture_output=True, timeout=60)
+    assert done.stderr == b"hc: X[A]: \\033[2J and \\n\n"
+
+
+def test_a_requeued_job_that_the_fallback_admitted_is_not_finished_for_the_next_agent(node):
+    node.serve().request("/v1/epilog?job=7", "POST")
+    node.stop()
+    assert "7" in Store(str(node.state_dir)).get("jobs")[1]
+    assert hook(node) == (0, "")
+    node.serve().stop()
+    assert Store(str(node.state_dir)).get("jobs")[1] == {}

@@ -40,7 +40,8 @@ def test_a_slow_answer_to_the_count_after_a_drain_only_delays_the_return(slurm):
     node.write("bin/scontrol", '#!/bin/sh\nexec /usr/bin/scontrol "$@"\n').chmod(0o755)
     slow = node.root / "slow"
     node.write(
-        "bin/sinfo", f'#!/bin/sh\n[ -e {slow} ] && exec /bin/sleep 60\nexec /usr/bin/sinfo "$@"\n'
+        "bin/sinfo",
+        f'#!/bin/sh\n[ -e {slow} ] && [ "$4" != --nodes=node1 ] && exec /bin/sleep 60\nexec /usr/bin/sinfo "$@"\n',
     ).chmod(0o755)
     puppet = manage(node, slurm=f'bin_dir = "{node.root}/bin"\ntimeout_seconds = 2', more=NO_GRACE)
     turn(puppet, "raise")

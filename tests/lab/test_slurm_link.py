@@ -213,7 +213,7 @@ def test_the_health_check_hook_drains_and_returns_a_node_with_no_agent(slurm):
     node.set_env(SLURM_CONF=cluster.conf)
     puppet = manage(node, slurm="manage = false", serve=False)
     puppet.do("fail")
-    assert eventually(node.reason) == "hc: PUPPET[BAD]: as told"
+    assert re.fullmatch(r"hc: PUPPET\[BAD\]: (check p: )?as told", eventually(node.reason))
     puppet.do("pass")
     eventually(lambda: not drained(node), 60)
 

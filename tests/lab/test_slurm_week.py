@@ -13,7 +13,9 @@ from tests.share import Share
 
 pytestmark = pytest.mark.full
 
-CONF = "ResumeTimeout=300\nPrologFlags=Alloc,DeferBatch\nSchedulerParameters=nohold_on_prolog_fail,batch_sched_delay=0"
+CONF = """ResumeTimeout=300
+PrologFlags=Alloc,DeferBatch
+SchedulerParameters=nohold_on_prolog_fail,batch_sched_delay=0"""
 LOST_GPU = "NVRM: Xid (PCI:0000:3b:00): 79, pid=1, GPU has fallen off the bus."
 
 

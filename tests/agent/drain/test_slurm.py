@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.drain.reasons import is_out_for
-from agent.drain.slurm import parse_listing, parse_node, parse_partitions
+from agent.drain.slurm import parse_listing, parse_node, parse_partitions, parse_rows
 from agent.errors import SlurmError
 from agent.state.standing import NodeState
 from agent.text import drain_reason
@@ -48,3 +48,13 @@ def test_a_listing_tells_which_nodes_are_really_out_and_in_which_partitions():
 def test_partitions_are_read_with_their_sizes():
     shown = "PartitionName=gpu AllocNodes=ALL MaxNodes=UNLIMITED Nodes=n[1-2] State=UP TotalNodes=2 \n"
     assert parse_partitions(shown) == {"gpu": (2, "n[1-2]")}
+
+
+def test_one_node_is_read_with_all_its_flags_and_partitions():
+    rows = "".join(f"n1|{partition}|down+drain+reboot_requested|17|hc: a|b\n" for partition in ("gpu", "all"))
+    flags = frozenset(["DOWN", "DRAIN", "REBOOT_REQUESTED"])
+    assert parse_rows(rows, "n1") == NodeState(flags, "hc: a|b", 17, ("gpu", "all"))
+    assert parse_rows("n1|gpu|idle|Unknown|none\n", "n1") == NodeState(
+        frozenset(["IDLE"]), partitions=("gpu",)
+    )
+    assert parse_rows(rows, "n2") is None
