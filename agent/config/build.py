@@ -96,7 +96,7 @@ def build_config(documents: list[Document], plugins: Plugins, only: Sequence[str
     if agent.autodetect:
         for name in built_in_types():
             if name not in written and built_in(name).autodetect:
-                specs[name] = spec_of(name, {}, named=False)
+                specs[name] = spec_of(name, {}, named=False, others=settings)
     specs = dict(sorted(specs.items()))
     gates = _gates(tables, merged.get("gates", {}), specs)
     config = Config(agent, paths, slurm, specs, gates, documents, notify=notify)

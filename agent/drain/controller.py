@@ -133,15 +133,19 @@ def _note_gate(state: Standing, seen: Observation, now: Moment) -> None:
     guard.drop_needless_counts(state, seen)
     decision = _decide(state, seen, now)
     denials = _denials(seen, decision)
-    if not any(check.status is None for check in seen.checks.values()):
+    if not seen.awaits_results:
         state.closed = bool(denials)
     if not all(map(is_debt, denials)):
         state.obstacle = ""
     if episode := state.episode or (Episode() if denials else None):
         # Grace is no reason to return a node. The wait runs beside a `validate` that is owed.
-        troubled = any(o.waived in ("", "grace") and not is_debt(o) for o in decision.objections)
+        troubled = any(o.waived == "grace" for o in _of_results(seen, decision.objections)) or not all(
+            map(is_debt, denials)
+        )
         markers = tuple(dict.fromkeys((*episode.markers, *(denial.finding.marker for denial in denials))))
-        open_since = None if troubled else now.uptime if episode.open_since is None else episode.open_since
+        open_since = None if troubled else episode.open_since
+        if open_since is None and not (troubled or seen.awaits_results):
+            open_since = now.uptime
         resumed = episode.resumed and not troubled
         state.episode = structs.replace(episode, open_since=open_since, markers=markers, resumed=resumed)
 
@@ -151,7 +155,7 @@ def _bring_look_forward(state: Standing, seen: Observation, now: Moment) -> None
     denials = _denials(seen, _decide(state, seen, now))
     first = guard.key_of(denials[0]) if denials else None
     would = [o.finding.marker for o in seen.decision.objections[:1]] if not seen.enforce else None
-    open_since = state.episode.open_since if state.episode and not denials else None
+    open_since = state.episode.open_since if state.episode and not (denials or seen.awaits_results) else None
     gist = f"{first} {open_since} {would} {zlib.crc32(repr(seen.slurm).encode())}"
     if gist == state.gist:
         return
@@ -193,7 +197,7 @@ def _act_on_reading(state: Standing, seen: Observation, node: NodeState, now: Mo
     if next_move.move not in ("leave", "wait"):
         return [*actions, m.Update(next_move.move, next_move.why, denials[0].check if denials else "")]
     state.unreachable = ""
-    if not (denials or state.ours or any(check.status is None for check in seen.checks.values())):
+    if not (denials or state.ours or seen.awaits_results):
         state.episode = None
     _plan_look(state, seen, now)
     return actions
@@ -294,9 +298,13 @@ def _decide(state: Standing, seen: Observation, now: Moment) -> Decision:
 
 
 def _denials(seen: Observation, decision: Decision) -> list[Objection]:
+    return _of_results(seen, decision.denials)
+
+
+def _of_results(seen: Observation, objections: list[Objection]) -> list[Objection]:
     """Without those of checks whose first result has yet to come: a start or a reload drains nothing."""
     waiting = {name for name, check in seen.checks.items() if check.status is None}
-    return [denial for denial in decision.denials if denial.check not in waiting]
+    return [objection for objection in objections if objection.check not in waiting]
 
 
 def _what_gates_read(state: Standing) -> object:

@@ -131,3 +131,7 @@ class Observation(Struct, frozen=True, kw_only=True):
     may_validate: bool  # this process may start `validate`, and has none running
     validating: bool = False
     news: News | None = None
+
+    @property
+    def awaits_results(self) -> bool:
+        return any(check.status is None for check in self.checks.values())

@@ -97,7 +97,7 @@ def _bring_back(state: Standing, seen: Observation, node: NodeState, now: Moment
     episode, wanted = state.episode, seen.slurm.undrain_after_seconds
     if not seen.enforce:
         return Plan(move, "observing only")
-    if not episode or episode.open_since is None:
+    if not episode or episode.open_since is None or seen.awaits_results:
         return Plan("wait", "a check has no result yet, or only grace holds the gate open")
     if any(is_out_for(node, *key) for key in policy.guarded(state, now)):
         return Plan(move, "the fleet guard has tripped")

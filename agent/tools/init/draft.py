@@ -107,11 +107,13 @@ def _links(gpus: list[Gpu]) -> Table:
         if not gpu.mig:
             most[gpu.name] = max(most.get(gpu.name, 0), sum((gpu.links or {}).values()))
     counts = set(most.values())
+    if not any(gpu.fabric or gpu.linked_to == "switch" for gpu in gpus):  # direct links differ by design
+        counts = {sum((gpu.links or {}).values()) for gpu in gpus if not gpu.mig}
     if not any(counts):
         return Table("", ["No NVLink was seen up" + (", as with MIG." if any(g.mig for g in gpus) else ".")])
     if len(counts) > 1:
         return Table(
-            "checks.nvlink", ["The models differ in links, so each GPU is held to the most it has had."]
+            "checks.nvlink", ["The GPUs differ in links, so each GPU is held to the most it has had."]
         )
     return Table("checks.nvlink", ["Links that must be up on each GPU."], {"expected_links": counts.pop()})
 

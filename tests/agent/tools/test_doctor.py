@@ -55,6 +55,7 @@ def cluster(node):
 
 
 def scontrol(node, body):
+    node.write("bin/sinfo", "#!/bin/sh\n").chmod(0o755)
     node.write("bin/scontrol", f"#!/bin/sh\n{body}\n").chmod(0o755)
 
 
