@@ -33,13 +33,20 @@ def resolve(name: str) -> tuple[Callable[..., Any], Callable[[Any], Any]]:
     return function, msgspec.json.Decoder(kind).decode
 
 
+def prepare() -> None:
+    """In the fork server, once: what every child needs and can inherit."""
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM, signal.SIGALRM):
+        signal.signal(number, signal.SIG_DFL)
+    faulthandler.enable(2)
+    faulthandler.register(signal.SIGUSR1, 2)
+
+
 def main(descriptors: list[int], seconds: float) -> NoReturn:
     code = 1
     try:
         os.setsid()
         signal.set_wakeup_fd(-1)
-        for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGHUP, signal.SIGTERM, signal.SIGALRM):
-            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         # The last resort, should the agent and the fork server both be killed.
         signal.alarm(math.ceil(seconds) + 5)
         work = _decode_work(os.pread(descriptors[0], os.fstat(descriptors[0]).st_size, 0))
@@ -90,8 +97,6 @@ def _execute(work: Work) -> None:
 
 
 def _call(work: Work) -> None:
-    faulthandler.enable(2)
-    faulthandler.register(signal.SIGUSR1, 2)
     for index, argument in enumerate(work.arguments):
         if index and work.split_at is not None and time.monotonic() > work.split_at:
             return

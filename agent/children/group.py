@@ -153,20 +153,24 @@ class ChildGroup:
 
     async def _take(self, resources: Collection[str], seconds: float) -> dict[str, Lease | Holder]:
         """All at once, since devices that came free one by one would each need a child."""
+        assert self._leases
         until = self.allowance.patience() - _LEAST_USEFUL_SECONDS
+        waited = self._leases.has_queue(resources)
         while True:
-            await self.wait_for_turn(resources)
+            if waited:
+                await self.wait_for_turn(resources)
             taken: dict[str, Lease | Holder] = {}
             with contextlib.ExitStack() as undo:
                 for resource in resources:
                     taken[resource] = each = self._try_take(resource, time.monotonic() + seconds)
                     if isinstance(each, Lease):
                         undo.callback(each.release)
-                # Another process can have been quicker.
-                overtaken = any(isinstance(each, Holder) and not each.stuck for each in taken.values())
-                if not overtaken or time.monotonic() >= until:
+                holders = [each for each in taken.values() if isinstance(each, Holder)]
+                # After a wait, only a process that was quicker than we is worth another.
+                if not holders or (waited and (all(h.stuck for h in holders) or time.monotonic() >= until)):
                     undo.pop_all()
                     return taken
+            waited = True
 
     def _try_take(self, resource: str, end: float) -> Lease | Holder:
         assert self._leases

@@ -12,6 +12,7 @@ import asyncio
 import collections
 import contextlib
 import fcntl
+import functools
 import os
 import re
 import struct
@@ -125,6 +126,9 @@ class Leases:
                 os.close(descriptor)
                 raise
 
+    def has_queue(self, resources: Collection[str]) -> bool:
+        return not self._queues.keys().isdisjoint(resources)
+
     async def wait(self, resources: Collection[str], *, until: float) -> None:
         """Wait for holders that are within their deadline, or were killed a moment ago, up to `until`.
 
@@ -185,8 +189,12 @@ class Leases:
             return []
 
     def _path(self, resource: str) -> str:
-        readable = _UNSAFE.sub("_", resource[:80])
-        return f"{self.folder}/{readable}-{zlib.crc32(resource.encode(errors='replace')):08x}"
+        return f"{self.folder}/{_file_name(resource)}"
+
+
+@functools.lru_cache(1024)
+def _file_name(resource: str) -> str:
+    return f"{_UNSAFE.sub('_', resource[:80])}-{zlib.crc32(resource.encode(errors='replace')):08x}"
 
 
 def _lock(descriptor: int, command: int, kind: int, start: int, length: int) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """The fork server: a small process with one thread, in which a fork is safe and takes a millisecond."""
 
 import contextlib
+import ctypes
 import functools
 import gc
 import importlib
@@ -16,6 +17,7 @@ from agent.children import child_main, scope
 from agent.children.protocol import CHANNEL, MAX_DESCRIPTORS, Reply, Request
 
 _decode = msgspec.json.Decoder(Request).decode
+_libc_fork = ctypes.PyDLL(None, use_errno=True).fork  # PyDLL keeps the GIL across the call
 
 
 def serve() -> None:
@@ -24,6 +26,7 @@ def serve() -> None:
     os.closerange(CHANNEL + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
     own_scope = scope.own()
     _give_up_oom_protection()
+    child_main.prepare()
     control = socket.socket(fileno=CHANNEL)
     woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -73,7 +76,7 @@ def _start(control: socket.socket, children: dict[int, int]) -> bool:
     request = _decode(data)
     try:
         _preload(request.function)
-        pid = os.fork()
+        pid = _fork(own_code=not request.function or request.function.startswith("checks."))
         if pid == 0:
             child_main.main(descriptors, request.seconds)
         children[pid] = request.id
@@ -84,6 +87,18 @@ def _start(control: socket.socket, children: dict[int, int]) -> bool:
         os.close(descriptor)
     control.send(msgspec.json.encode(reply))
     return True
+
+
+def _fork(*, own_code: bool) -> int:
+    """Python's fork repairs the state of other threads and reseeds `random`, which doubles a child's cost.
+
+    This process has one thread, and our probes use no shared generator. Anyone else's code gets the repairs.
+    """
+    if not own_code:
+        return os.fork()
+    if (pid := int(_libc_fork())) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return pid
 
 
 @functools.cache

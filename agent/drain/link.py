@@ -51,6 +51,7 @@ class Link:
         self._timer: asyncio.TimerHandle | None = None
         self._digests: tuple[Config | None, dict[str, tuple[frozenset[str], int]]] = (None, {})
         self._marked_unfit: bool | None = None
+        self._quiet: set[str] = set()  # checks whose last result, if it comes again, can change nothing
         node.events.subscribe(kinds.Event, self._on_event)
         self._step()
 
@@ -110,6 +111,8 @@ class Link:
                 self._step(m.Cleared(None if is_node else event.check))
             case kinds.OperatorActed(action="silence"):
                 self._step(m.Silenced())
+            case kinds.ResultStored(differs=False) if event.check in self._quiet:
+                pass  # the same good result again, as nearly all are
             case kinds.Change():
                 self._step()
 
@@ -120,6 +123,10 @@ class Link:
         seen = self._observe(news)
         state, actions = controller.step(before, seen, now)
         self._standing.save(state)
+        calm = not (seen.decision.objections or state.episode or state.unproven or state.faults)
+        self._quiet = {
+            name for name, check in seen.checks.items() if calm and check.status and not check.void
+        }
         for action in actions:
             if isinstance(action, m.SlurmCall):
                 self._calling = True

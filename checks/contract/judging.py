@@ -152,13 +152,13 @@ def _blank(kind: type) -> Any:
 
 def _take(verdict: Verdict, item: object) -> None:
     match item:
-        case Finding():
-            checked = msgspec.convert(plain(item), Finding)
-            verdict.findings.append(structs.replace(checked, detail=checked.detail[:MAX_DETAIL]))
         case Sample():
             # JSON has no NaN or infinity, and one would make the whole verdict unreadable.
             if len(verdict.samples) < MAX_SAMPLES and math.isfinite(item.value):
                 verdict.samples.append(item)
+        case Finding():
+            checked = msgspec.convert(plain(item), Finding)
+            verdict.findings.append(structs.replace(checked, detail=checked.detail[:MAX_DETAIL]))
         case Summary(text) | Skip(text):
             verdict.skipped |= isinstance(item, Skip)
             verdict.summary = "; ".join(filter(None, [verdict.summary, text]))[:MAX_DETAIL]

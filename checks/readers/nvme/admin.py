@@ -1,6 +1,7 @@
 """Admin commands through the passthrough ioctl. The caller waits uninterruptibly: use these in a child."""
 
 import errno
+import functools
 import os
 import struct
 from collections.abc import Iterator
@@ -98,19 +99,25 @@ class Admin:
         # Not fcntl.ioctl: from Python 3.14 it retries on EINTR, resending a command that just timed out.
         import ctypes
 
-        ioctl = ctypes.CDLL(None, use_errno=True).ioctl
         data = ctypes.create_string_buffer(size)
         # timeout_ms stays 0, the kernel's default: when it runs out, the driver resets the controller.
         fields = _COMMAND.pack(opcode, nsid, ctypes.addressof(data) if size else 0, size, cdw10, 0)
         command = ctypes.create_string_buffer(fields, _COMMAND.size)
         self._step(name)
-        returned = ioctl(self._descriptor, ctypes.c_ulong(_NVME_IOCTL_ADMIN_CMD), command)
+        returned = _libc().ioctl(self._descriptor, ctypes.c_ulong(_NVME_IOCTL_ADMIN_CMD), command)
         if returned < 0:
             raise CommandError(Refusal(name, errno=ctypes.get_errno()))
         if returned > 0:
             # The buffer is still zeroed, which would decode as a healthy drive.
             raise CommandError(Refusal(name, status=returned & 0x7FF))
         return data.raw
+
+
+@functools.cache
+def _libc() -> Any:
+    import ctypes
+
+    return ctypes.CDLL(None, use_errno=True)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,8 @@ _UNSUPPORTED = {
     Return.DEPRECATED,
 }
 _QUIET_SECONDS = 0.5
-_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by nvmlValueType_t
+_FIELD = struct.Struct("II16xII8s")  # nvmlFieldValue_t: id, scope, two times, value type, return code, value
+_VALUE_FORMATS = "dILQqiH"  # by nvmlValueType_t
 
 
 def _failure(code: int) -> Failure:
@@ -86,24 +88,30 @@ class Device:
 
     def fill(self, query: str, function: str, answer: ctypes.Structure) -> bool:
         """Like `ask`, past the bindings, for a struct that we declare ourselves."""
+        return self._call_library(query, function, ctypes.byref(answer))
+
+    def _call_library(self, query: str, function: str, *arguments: object) -> bool:
         self._show_progress()
         symbol = getattr(_library(), f"nvmlDeviceGet{function}", None)
-        code = symbol(self._handle, ctypes.byref(answer)) if symbol else Return.FUNCTION_NOT_FOUND
+        code = symbol(self._handle, *arguments) if symbol else Return.FUNCTION_NOT_FOUND
         if code:
             self._note(query, code)
         return not code
 
     def fields(self, query: str, ids: Sequence[int | tuple[int, int]]) -> list[int | None]:
         """The value of each field, named by its id or by its id and scope."""
-        answers = self.ask(query, "FieldValues", ids)
-        return [None] * len(ids) if answers is None else [self._value(query, answer) for answer in answers]
+        # Past the bindings, whose structs took half the time of a whole reading.
+        request = b"".join(_FIELD.pack(*(i if isinstance(i, tuple) else (i, 0)), 0, 0, b"") for i in ids)
+        answers = ctypes.create_string_buffer(request, len(request))
+        if not self._call_library(query, "FieldValues", len(ids), answers):
+            return [None] * len(ids)
+        return [self._value(query, *answer[2:]) for answer in _FIELD.iter_unpack(answers.raw)]
 
-    def _value(self, query: str, answer: Any) -> int | None:
-        if answer.nvmlReturn:  # the call succeeds even when every field in it fails
-            self._note(query, answer.nvmlReturn)
+    def _value(self, query: str, kind: int, code: int, value: bytes) -> int | None:
+        if code:  # the call succeeds even when every field in it fails
+            self._note(query, code)
             return None
-        known = answer.valueType < len(_MEMBERS)
-        return int(getattr(answer.value, _MEMBERS[answer.valueType])) if known else None
+        return int(struct.unpack_from(_VALUE_FORMATS[kind], value)[0]) if kind < len(_VALUE_FORMATS) else None
 
     def _note(self, query: str, code: int) -> None:
         if code not in _UNSUPPORTED:
