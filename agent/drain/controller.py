@@ -26,6 +26,7 @@ _STEADY_SECONDS = 3600.0  # finds a drain of ours that we never heard of
 # The first and the longest wait between two looks, which doubles each time.
 _CLOSELY = (1.0, 60.0)  # a node that someone may resume unfit, and a failed call
 _LOOSELY = (10.0, 300.0)  # what a whole fleet can be in at once
+_IDLE_RETRY = (1.0, 300.0)  # a failed call of a node that has nothing to ask for
 _VALIDATING_SECONDS = 2.0
 _VALIDATE_RETRY = (60.0, 1800.0)
 _PROLOG_SECONDS = 60.0  # how long after a denial the prolog may drain the node
@@ -90,7 +91,8 @@ def _take_news(state: Standing, seen: Observation, now: Moment) -> list[Action]:
                 unknown_node and isinstance(asked, m.ReadNode) and not state.hooked and seen.decision.admits
             )
             state.unreachable = "" if is_spare else state.unreachable or cause
-            _look_after(state, seen, now, _STEADY_SECONDS if is_spare else _next_wait(state, _CLOSELY))
+            wait = _next_wait(state, _CLOSELY if state.episode else _IDLE_RETRY)
+            _look_after(state, seen, now, _STEADY_SECONDS if is_spare else wait)
         case m.RebootNotSaved():
             offences.take_back_reboot(state, seen.decision.denials)
             state.move, state.why = "wait", "no reboot is asked for while the state cannot be saved"
@@ -128,7 +130,9 @@ def _note_gate(state: Standing, seen: Observation, now: Moment) -> None:
     """Keep track of the node's faults and debts, and of how long its gate has been open."""
     if not seen.enforce:
         debts.forgive(state)
-    debts.note_results(state, seen, policy.under_guard(seen.decision, policy.guarded(state, now)).objections)
+    debts.note_results(
+        state, seen, policy.under_guard(seen.decision, policy.guarded(state, now)).objections, now
+    )
     debts.note_pause(state, seen)
     guard.drop_needless_counts(state, seen)
     decision = _decide(state, seen, now)
@@ -160,6 +164,10 @@ def _bring_look_forward(state: Standing, seen: Observation, now: Moment) -> None
     if gist == state.gist:
         return
     state.gist = gist
+    if state.unreachable and denials and state.look_wait > _CLOSELY[1]:
+        due = state.look_at
+        _look_after(state, seen, now, _next_wait(state, _CLOSELY))
+        state.look_at = min(state.look_at, due)
     if state.unreachable or isinstance(seen.news, m.NodeRead | m.Updated):  # those plan the next look
         return
     in_a_hurry = state.episode and (state.episode.resumed or policy.guarded(state, now) or not seen.enforce)

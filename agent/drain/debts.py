@@ -2,6 +2,7 @@
 
 from msgspec import structs
 
+from agent.clock import Moment
 from agent.drain.messages import CheckState, Observation
 from agent.drain.reasons import marker_in
 from agent.gates.policy import Objection
@@ -43,9 +44,10 @@ def note_configs(state: Standing, seen: Observation) -> None:
         doubted
     )
     state.configs = configs
+    state.worked = tuple(name for name in state.worked if name not in changed)
 
 
-def note_results(state: Standing, seen: Observation, objections: list[Objection]) -> None:
+def note_results(state: Standing, seen: Observation, objections: list[Objection], now: Moment) -> None:
     """`objections` are the gate's, with the fleet guard applied."""
     faults = {name: fault for name, fault in state.faults.items() if name in seen.checks}
     for name, check in seen.checks.items():
@@ -54,13 +56,14 @@ def note_results(state: Standing, seen: Observation, objections: list[Objection]
         against = [objection for objection in objections if objection.check == name]
         if name in state.unproven:
             _note_first_run(state, name, against)
-        if not against and name not in state.worked and check.status != "skip":
-            state.worked += (name,)
-        if not against and (healed := faults.pop(name, None)) and healed.needs_validate:
-            owe(state, seen, healed.finding.marker)
+        if not against:
+            if name not in state.worked and check.status != "skip":
+                state.worked += (name,)
+            if (healed := faults.pop(name, None)) and healed.needs_validate:
+                owe(state, seen, healed.finding.marker)
         elif all(objection.waived in _LIFTED for objection in against):
             faults.pop(name, None)
-        elif fault := _fault(state, seen, check, against, faults.get(name)):
+        elif fault := _fault(state, seen, check, against, faults.get(name), now):
             faults[name] = fault
     state.faults = faults
 
@@ -121,7 +124,12 @@ def _note_first_run(state: Standing, name: str, against: list[Objection]) -> Non
 
 
 def _fault(
-    state: Standing, seen: Observation, check: CheckState, against: list[Objection], before: Fault | None
+    state: Standing,
+    seen: Observation,
+    check: CheckState,
+    against: list[Objection],
+    before: Fault | None,
+    now: Moment,
 ) -> Fault | None:
     failures = [
         o
@@ -134,11 +142,12 @@ def _fault(
     first, of_gpu = (real or failures)[0], check.part == "gpu"
     # A fault that needs no reset, such as heat, owes nothing once the passive checks pass again.
     needs_reset = of_gpu and any(objection.finding.repair != "none" for objection in failures)
-    had_worked = first.check in state.worked and first.check not in state.unproven
+    is_real_part = check.part != "service" and not all(o.finding.injected for o in failures)
     return Fault(
         before.finding if before and name_of(before.finding) == name_of(first.finding) else first.finding,
         of_gpu,
         needs_reset or bool(before and before.needs_validate),
-        counts=had_worked and check.part != "service" and not all(o.finding.injected for o in failures),
+        counts=is_real_part and first.check in state.worked,
         excusable=not real and (before is None or before.excusable),
+        since=before.since if before else now,
     )

@@ -7,6 +7,7 @@ from msgspec import structs
 from agent.clock import Moment
 from agent.drain import debts
 from agent.drain.messages import Observation, PeersRead
+from agent.drain.reasons import marker_in
 from agent.events.kinds import DrainCounted
 from agent.gates.policy import Objection
 from agent.state.standing import Doubt, Standing
@@ -21,18 +22,21 @@ _REMEMBERED_REBOOTS = 200
 
 def count_drain(state: Standing, seen: Observation, now: Moment) -> list[DrainCounted]:
     """The drain counts at once, and is taken back if the neighbours turn out to have had the same fault."""
-    found = next(((check, fault.finding) for check, fault in state.faults.items() if fault.counts), None)
+    # A fault of a node that is out for something else is no drain, and its neighbours would not show it either.
+    marker = marker_in(state.seen.reason) if state.seen else None
+    found = next(((c, f) for c, f in state.faults.items() if f.counts and f.finding.marker == marker), None)
     if not (found and state.episode) or state.episode.counted:
         return []
-    slurm, finding = seen.slurm, found[1]
+    slurm, (check, fault) = seen.slurm, found
+    finding = fault.finding
     state.episode = structs.replace(state.episode, counted=True)
     state.drains = (*(at for at in state.drains if now.since(at) < slurm.drain_window_seconds), now)
     if not state.repeat_offender:
-        state.doubt = Doubt(finding.marker, now)
+        state.doubt = Doubt(finding.marker, now, delay=now.since(fault.since or now))
         if len(state.drains) >= slurm.max_drains:
             often = f"{len(state.drains)} times in {span(slurm.drain_window_seconds)}"
             state.repeat_offender = f"drained {often}, last for {finding}"
-    return [DrainCounted(*found)]
+    return [DrainCounted(check, finding)]
 
 
 def seconds_to_next_look(state: Standing, now: Moment) -> float:
@@ -44,11 +48,13 @@ def note_neighbours(state: Standing, seen: Observation, peers: PeersRead, now: M
         return
     # By Slurm's clock where it gave our own drain's time.
     ours = (state.seen.reason_at if state.seen and state.ours else None) or doubt.at.wall
+    # Our drain comes late if Slurm gave no answer, or if the node was someone else's when the fault began.
+    first, last = ours - doubt.delay - _SAME_TIME_SECONDS, ours + _SAME_TIME_SECONDS
     shared = any(
         # A neighbour that became a repeat offender has the marker further on in its reason.
         node.is_out and node.reason.startswith(DRAIN_PREFIX) and doubt.marker in node.reason
         for name, node in peers.nodes.items()
-        if name != seen.name and abs((node.reason_at or 0) - ours) <= _SAME_TIME_SECONDS
+        if name != seen.name and first <= (node.reason_at or 0) <= last
     )
     if shared:
         state.drains, state.repeat_offender = tuple(at for at in state.drains if at != doubt.at), ""

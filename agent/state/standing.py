@@ -36,6 +36,7 @@ class Fault(Struct, frozen=True):
     needs_validate: bool = False  # once it is gone
     counts: bool = False  # toward REPEAT_OFFENDER
     excusable: bool = False  # the fleet guard may yet find that it is not the node's
+    since: Moment | None = None
 
 
 class Count(Struct, frozen=True):
@@ -69,6 +70,7 @@ class Doubt(Struct, frozen=True):
     at: Moment
     looks: int = 0
     failed_looks: int = 0
+    delay: float = 0.0  # seconds from the fault to the drain
 
 
 class Standing(Struct, omit_defaults=True):
@@ -86,7 +88,7 @@ class Standing(Struct, omit_defaults=True):
     episode: Episode | None = None
 
     # What tells a fault of the hardware from a late start or a config's mistake.
-    worked: tuple[str, ...] = ()  # checks that have passed in this boot
+    worked: tuple[str, ...] = ()  # checks that have passed in this boot, with the config that they have now
     configs: dict[str, int] = {}  # a digest of each check's config
     unproven: dict[str, tuple[str, ...] | None] = {}  # changed checks yet to pass: what their first run found
     closed: bool = False

@@ -1,0 +1,1 @@
+"""A fleet on a virtual clock. docs/simulation.md describes it."""
