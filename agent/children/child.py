@@ -222,7 +222,8 @@ class RunningChild(Generic[T]):
         self._finish()
 
     def _finish(self) -> None:
-        if self._forced_end and self.pid and self.running:
+        # A function may have put a process in a group of its own so that it can clean up, as for dcgmi.
+        if self._forced_end and self.pid and self.running and self._work.argv:
             sessions.kill(self.pid)
         for pipe in list(self._pipes):
             self._close(pipe)

@@ -71,8 +71,8 @@ async def _gpus_in_use(context: Context, settings: Settings) -> list[str]:
 def run_dcgmi(step: Step, given: tuple[list[str], float]) -> Said:
     """The tests run in nv-hostengine, and go on if dcgmi is killed; on SIGTERM dcgmi stops them.
 
-    So dcgmi stays out of our process group, and the kernel sends it SIGTERM when we die. It inherits
-    the leases, which makes a prolog wait for the GPUs to be free.
+    So dcgmi stays out of our process group, and the kernel sends it SIGTERM when we die. It stays in our
+    session and inherits the leases, which makes a prolog wait for the GPUs to be free.
     """
     import ctypes
     import subprocess
@@ -81,6 +81,7 @@ def run_dcgmi(step: Step, given: tuple[list[str], float]) -> Said:
     prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
 
     def tie_to_us() -> None:
+        os.setpgid(0, 0)
         prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
         signal.alarm(math.ceil(seconds) + _ABORT_SECONDS)  # for one that does not react
         if os.getppid() != parent:
@@ -90,9 +91,7 @@ def run_dcgmi(step: Step, given: tuple[list[str], float]) -> Said:
     stdout, stderr = os.memfd_create("stdout"), os.memfd_create("stderr")
     step(" ".join(argv[:2]))
     try:
-        process = subprocess.Popen(
-            argv, stdout=stdout, stderr=stderr, close_fds=False, start_new_session=True, preexec_fn=tie_to_us
-        )
+        process = subprocess.Popen(argv, stdout=stdout, stderr=stderr, close_fds=False, preexec_fn=tie_to_us)
     except OSError as error:
         raise ProbeError(MISCONFIGURED("", f"cannot run dcgmi: {error.strerror}; install DCGM")) from None
     while (exit_code := process.poll()) is None:

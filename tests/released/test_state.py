@@ -155,7 +155,8 @@ def test_a_paused_repeat_offender_stays_both_after_a_reboot(node, fixture):
     assert re.fullmatch(r"paused by root until 2026-01-05T12:00:\d\dZ: new firmware", first["PAUSED"])
     assert first["DRAINS"].startswith("drained 4 times in 24 h, last for XID_ERROR[79]")
     node.serve(settled=False).stop()
-    assert before - stored_fields(node) == set()
+    # A paused node still reads its kernel log, and a reboot ends what `xid` knew of the boot before.
+    assert {field for field in before - stored_fields(node) if not field.startswith("memory/xid.")} == set()
     node.serve(settled=False)
     assert holds(report(node)["objections"]["prolog"]).items() >= first.items()
     assert_history_begins_as_released(node, fixture)

@@ -116,7 +116,8 @@ def test_a_frozen_agent_and_a_dead_controller_do_not_hang_it(node):
 def test_a_config_that_never_answers_is_named(node):
     node.config.unlink()
     os.mkfifo(node.config)
-    (complaint,) = doctor(node, "--timeout", "2")["config"]
+    with open(node.config, "r+b", buffering=0):  # a writer that writes nothing
+        (complaint,) = doctor(node, "--timeout", "2")["config"]
     assert complaint.startswith(f"UNANSWERED: the config in {node.config.parent} gave no answer")
 
 
