@@ -12,6 +12,7 @@ import msgspec
 from agent.config.build import Document
 from agent.config.files import merge
 from agent.state import keys
+from agent.state.silences import Silence
 from agent.state.store import Store
 from agent.tools.doctor.notes import Look, Note, fault
 from agent.tools.doctor.site import Site
@@ -42,6 +43,7 @@ _CREDENTIALS = struct.Struct("iII")
 class Agent(msgspec.Struct):
     pid: int  # 0 if it is in another PID namespace
     checks: list[dict[str, Any]]
+    silences: list[Silence]
 
 
 def ask(site: Site, look: Look) -> Agent | str:
@@ -57,8 +59,9 @@ def ask(site: Site, look: Look) -> Agent | str:
             reply, sender, _, _ = connection.recvmsg(1 << 16, socket.CMSG_SPACE(_CREDENTIALS.size))
             while more := connection.recv(1 << 16):
                 reply += more
-        checks = decode(reply.partition(b"\r\n\r\n")[2])["checks"]
-        return Agent(_CREDENTIALS.unpack(sender[0][2])[0] if sender else 0, checks)
+        report = decode(reply.partition(b"\r\n\r\n")[2])
+        checks, silences = report["checks"], msgspec.convert(report.get("silences", []), list[Silence])
+        return Agent(_CREDENTIALS.unpack(sender[0][2])[0] if sender else 0, checks, silences)
     except OSError as error:
         return str(error.strerror or error)
     except (ValueError, LookupError, TypeError):
@@ -77,7 +80,8 @@ def examine_agent(site: Site, look: Look) -> Iterator[Note]:
     in_use = Store(site.paths.state_dir).get(keys.LAST_GOOD_CONFIG, list[Document])
     if in_use is not None and site.documents is not None and merge(in_use)[0] != merge(site.documents)[0]:
         yield NOT_RELOADED("config", "the config on disk is not the one that the agent runs on")
-    yield Summary(f"pid {agent.pid} answers at {site.socket}")
+    silenced = ", ".join(silence.target for silence in agent.silences)
+    yield Summary(f"pid {agent.pid} answers at {site.socket}" + (silenced and f"; silenced: {silenced}"))
 
 
 def examine_mounts(site: Site, look: Look) -> Iterator[Note]:

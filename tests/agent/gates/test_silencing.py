@@ -86,6 +86,7 @@ def test_silencing_one_xid_does_not_hide_the_next(node):
         f"gate prolog: admit\n  despite XID_ERROR[119] on {GPU0}: it is silenced\n"
         in node.healthctl("status").stdout
     )
+    assert "silenced: xid XID_ERROR[119]" in node.healthctl("doctor").stdout
     node.log_kernel("NVRM: Xid (PCI:0009:06:00): 48, pid=1, name=python3, An uncorrectable double bit error")
     assert node.gate().startswith("DENY XID_ERROR[48]")
     node.stop()
