@@ -26,6 +26,7 @@ T = TypeVar("T")
 _RETRY_SECONDS = 5.0
 _PATIENCE_SECONDS = 5.0
 _SETTLE_SECONDS = 0.05
+_BETWEEN_WRITES_SECONDS = 0.005  # so that a gate that waited for one write answers before the next
 _UNSAVED_ENTRIES = 2000
 _ROUTINE_SECONDS = 5.0  # what is not urgent waits this long for another write to take it along
 
@@ -126,10 +127,18 @@ class Store:
 
     async def settle(self) -> None:
         """Wait a moment for a remembered fault to reach the disk, before a gate or a report shows it."""
-        if not self._unsaved and any(
-            key.startswith((keys.MEMORY, keys.VERDICT)) for key in self._dirty | self._writing
-        ):
-            await self.flush(_SETTLE_SECONDS)
+
+        def has_fault(changed: set[str]) -> bool:
+            return any(key.startswith((keys.MEMORY, keys.VERDICT)) for key in changed)
+
+        async def write_fault() -> None:
+            async with self._turn:
+                # The write that was in progress may have had it. What came since can wait.
+                if has_fault(self._dirty):
+                    await self._write_in_turn()
+
+        if self.writable and not self._unsaved and has_fault(self._dirty | self._writing):
+            await asyncio.wait([asyncio.create_task(write_fault())], timeout=_SETTLE_SECONDS)
 
     async def history(self, query: Query) -> list[HistoryEntry]:
         return (await self.history_page(query))[0]
@@ -252,21 +261,24 @@ class Store:
     async def _write_until_saved(self) -> None:
         while self._dirty or self._entries:
             await self._write()
-            if self._unsaved:
-                await asyncio.sleep(_RETRY_SECONDS)
+            if self._dirty or self._entries:
+                await asyncio.sleep(_RETRY_SECONDS if self._unsaved else _BETWEEN_WRITES_SECONDS)
 
     async def _write(self) -> None:
         async with self._turn:
-            if not (self._dirty or self._entries):
-                return
-            facts, entries = {key: self._facts.get(key) for key in self._dirty}, list(self._entries)
-            self._writing, self._dirty = self._dirty, set()
-            self._entries.clear()
-            await in_thread(self._save, facts, entries)
-            self._writing = set()
-            if self._unsaved:
-                self._dirty.update(facts)
-                self._entries = collections.deque([*entries, *self._entries], maxlen=_UNSAVED_ENTRIES)
+            await self._write_in_turn()
+
+    async def _write_in_turn(self) -> None:
+        if not (self._dirty or self._entries):
+            return
+        facts, entries = {key: self._facts.get(key) for key in self._dirty}, list(self._entries)
+        self._writing, self._dirty = self._dirty, set()
+        self._entries.clear()
+        await in_thread(self._save, facts, entries)
+        self._writing = set()
+        if self._unsaved:
+            self._dirty.update(facts)
+            self._entries = collections.deque([*entries, *self._entries], maxlen=_UNSAVED_ENTRIES)
 
     def _save(
         self, facts: dict[str, bytes | None], entries: list[HistoryEntry], damaged: bool = False

@@ -206,3 +206,23 @@ def test_a_jump_of_the_wall_clock_neither_stretches_nor_ends_a_silence():
     assert overrides.silenced("vast", Moment(9e9, 100, "b"))
     assert not overrides.silenced("vast", Moment(0, 111, "b"))
     assert overrides.silenced("vast", Moment(1050, 5, "next boot"))
+
+
+def test_a_denial_waits_for_its_fault_to_be_written_and_for_nothing_after_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("agent.state.store._SETTLE_SECONDS", 30)
+
+    async def scenario():
+        store = Store(str(tmp_path), writable=True)
+        store.put("memory/xid", 79)
+        await asyncio.sleep(0)  # its write has begun
+        store.append(HistoryEntry(time.time(), "gate", "prolog"))
+        monkeypatch.setattr(store, "_save", slow_save)
+        await store.settle()
+        return Store(str(tmp_path)).get("memory/xid"), list(later)
+
+    def slow_save(facts, entries):
+        time.sleep(0.5)
+        later.append(entries)
+
+    later = []
+    assert asyncio.run(scenario()) == (79, [])
