@@ -21,7 +21,7 @@ _UNITS = {
     "_ratio": "percentunit",
     "_watts": "watt",
 }
-_THE_AGENTS = ("build", "check", "finding", "gate", "probes")
+_THE_AGENTS = ("build", "check", "finding", "gate", "hardware_drains", "probes", "slurm")
 
 
 def dashboard() -> Dashboard:

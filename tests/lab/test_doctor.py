@@ -32,10 +32,12 @@ def test_it_asks_for_the_lines_that_setup_prints_and_outlasts_a_frozen_controlle
     with cluster.conf.open("a") as conf:
         print(*(line.replace(HOOK_FOLDER, str(hooks)) for line in SLURM_CONF), sep="\n", file=conf)
     cluster.scontrol("reconfigure")
+    assert doctor(node)["slurm"].keys() == {"STRANDS_NODES"}
+    node.configure("[slurm]\nresume_down = true")  # as in the config that setup writes
     assert doctor(node)["slurm"] == {}
 
     (hooks / "prolog.sh").chmod(0o777)
-    node.configure('[slurm]\nnode = "stranger"')
+    node.configure('[slurm]\nnode = "stranger"\nresume_down = true')
     assert doctor(node)["slurm"].keys() == {"WRITABLE", "UNKNOWN_NODE"}
 
     with cluster.frozen_controller():

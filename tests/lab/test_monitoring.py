@@ -135,7 +135,7 @@ def start_out(node, hung):
 def start_odd(node, hung):
     async def as_the_first_release_stored_it():
         store = Store(str(node.state_dir), writable=True)
-        guarded = {"DISK_UNHEALTHY[NO_SPACE]": Moment(time.time() + 3600, 0, "")}
+        guarded = {"DISK_UNHEALTHY[NO_SPACE]": Moment(time.time(), time.monotonic(), "boot-1").later(3600)}
         Overrides(repeat_offender="drained 3 times", guarded=guarded).save(store)
         await store.flush()
 
@@ -249,8 +249,9 @@ def test_every_rule_evaluates_and_returns_series(fleet):
     assert empty == {
         "job:healthctl_mass_silence:nodes",
         "check:healthctl_broken:nodes",
-        "rack:healthctl_waived_nodes:count",
-    }  # until the last test
+        "rack:healthctl_waived_nodes:count",  # these three until the last test
+        "node:healthctl_hardware_drains:new",  # alerts.yml tests this
+    }
 
 
 FLEET_PANELS = {
@@ -325,7 +326,11 @@ def test_the_variables_offer_the_racks_checks_and_nodes(fleet):
     for variable in (v for board in ("fleet", "node") for v in dashboard(board)["templating"]["list"][1:]):
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
         offered[variable["name"]] = set(query(f"group by ({label}) ({filled(series, rack='r3')})", label))
-    assert offered == {"rack": {"r1", "r2", "r3"}, "check": {"agent", "disk"}, "node": {*RACKS, "node6"}}
+    assert offered == {
+        "rack": {"r1", "r2", "r3"},
+        "check": {"agent", "disk", "full"},
+        "node": {*RACKS, "node6"},
+    }
 
 
 def test_the_node_dashboard_tells_one_nodes_story(fleet):
@@ -339,7 +344,7 @@ def test_the_node_dashboard_tells_one_nodes_story(fleet):
     assert timeline == dict.fromkeys(checks, 1) | {"hbm": 4, "xid": 4, "kernel": 2}
     for title in ("Time to run", "Age of the result"):
         assert panel("node", title, "check", node="sick").keys() == checks.keys()
-    assert panel("node", "Stuck probes", "check", node="odd") == {"disk": 1}
+    assert panel("node", "Stuck probes", "check", node="odd") == {"disk": 1, "full": 0}
 
 
 def test_each_reading_of_a_node_is_on_one_panel(fleet):
@@ -359,7 +364,9 @@ def test_each_reading_of_a_node_is_on_one_panel(fleet):
             metric = re.search(r"healthctl_\w+", expression)[0]
             assert {frozenset(s["metric"].items()) for s in found} == served.pop(metric, set()), metric
             shown |= {reading["id"]} if found else set()
-        assert all(re.match(r"healthctl_(build|check|finding|gate|probes)", left) for left in served), served
+        assert all(
+            re.match(r"healthctl_(build|check|finding|gate|hardware_drains|probes)", left) for left in served
+        ), served
         assert panel("node", others["title"], "metric", node=name) == {}
     assert [reading["title"] for reading in readings if reading["id"] not in shown] == []
     forgotten = filled(others["targets"][0]["expr"], node="well").replace("|vast_peers|", "|")
@@ -378,10 +385,11 @@ def test_a_broken_rollout_and_then_a_mass_silence_are_one_alert_each(fleet):
         for name, link in ALERTS.items()
         if name not in ("HealthctlSharedOutage", "HealthctlNodeClosed sick")
     }
-    settles(alerts, rest | {"HealthctlCheckBroken": "check_error-misconfigured"})
+    broken = dict.fromkeys(["HealthctlCheckBroken", "HealthctlPartitionClosed"], "check_error-misconfigured")
+    settles(alerts, rest | broken)
     assert panel("fleet", "Waived") == {"": 1}
 
     for name in OUT:
         fleet[name].stop()
-    del rest["HealthctlAgentDown node6"]
+    del rest["HealthctlAgentDown node6"], rest["HealthctlPartitionClosed"]
     settles(alerts, rest | {"HealthctlManyAgentsDown": "agent_down-prolog"})

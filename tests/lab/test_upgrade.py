@@ -1,6 +1,7 @@
 """The released agent is upgraded in place to this checkout, and the hooks that it installed stay as they are."""
 
 import concurrent.futures
+import json
 import shutil
 import subprocess
 import threading
@@ -114,10 +115,10 @@ def test_a_latched_fault_denies_throughout_an_upgrade_and_is_then_cleared(node, 
 
     assert node.healthctl("clear", "xid", "--why", "the GPU was reset").returncode == 0
     assert site.hook("healthcheck").stdout.startswith("undrain")
-    assert site.slurm.orders()[-1] == "update NodeName=gpu001 State=UNDRAIN"
+    assert site.slurm.orders()[-1].startswith("update NodeName=gpu001 State=UNDRAIN")
     assert site.hook("prolog", job=2).returncode == 0
 
-    # The epilog always exits 0, so look for its effect: the checks run again.
-    before = node.report()["xid"]["run_id"]
+    # The epilog always exits 0, so look for its effect.
     site.hook("epilog", job=2)
-    eventually(lambda: node.report()["xid"]["run_id"] != before, timeout=5)
+    events = json.loads(node.healthctl("history", "--job", "2", "--json").stdout)
+    assert [event["name"] for event in events if event["kind"] == "job"] == ["start", "end"]
