@@ -22,10 +22,11 @@ from checks import (
     Summary,
 )
 from checks.kernel.digest import HostDigest, recovery_key
-from checks.kernel.reasons import CODE, FILESYSTEM_DOWN, NVME_DISABLED, RECORDS_LOST
+from checks.kernel.reasons import CODE, FILESYSTEM_DOWN, GPU_WEDGED, NVME_DISABLED, RECORDS_LOST
 from checks.kernel.settings import Settings, complete
 from checks.readers.mounts import MountTableError, mount_holding, read_table
 from checks.readers.nvme.controllers import list_controllers
+from checks.readers.pci import integrated_gpus
 from checks.rules.kernel_events import Entry, Events, Ledger, coverage, incidents
 
 FAULTS = Metric("kernel_faults_total", "Faults in this boot's kernel log; a burst counts once.", "counter")
@@ -36,6 +37,7 @@ class Observation(KernelLog[Events]):
 
     watched: dict[str, str] = {}  # by block device, a watched path on it
     volumes: list[str] = []  # NVMe controllers that are no drives of this node
+    integrated: list[str] = []  # GPUs that are the processor's display; "" too, if all are
 
 
 async def probe(context: Context, settings: Settings) -> Observation:
@@ -46,6 +48,9 @@ async def probe(context: Context, settings: Settings) -> Observation:
         seen.watched = _devices(context.paths, ("/",) if settings.paths is None else settings.paths)
     if NVME_DISABLED.name in logged:
         seen.volumes = [each.name for each in list_controllers(context.paths.sysfs) if not each.local]
+    if GPU_WEDGED.name in logged and (gpus := integrated_gpus(context.paths.sysfs)):
+        # Older drivers log a fault without naming the device.
+        seen.integrated = [name for name, built_in in (gpus | {"": all(gpus.values())}).items() if built_in]
     return seen
 
 
@@ -81,6 +86,10 @@ def judge(case: Case[Settings, Observation, Ledger]) -> Judgement:
             return reason(kind.subject, f"{path} is on {kind.subject}: {evidence}", status="fail")
         if reason is NVME_DISABLED and (kind.status == "warn" or kind.subject in log.volumes):
             detail, action = f"{kind.subject} is a cloud volume: {evidence}", "Attach the volume again."
+            return reason(kind.subject, detail, status="warn", action=action, repair="none")
+        if reason is GPU_WEDGED and kind.subject in log.integrated:
+            action = "Look for missing firmware files in dmesg. If jobs use this GPU, reboot the node."
+            detail = f"the processor's integrated GPU: {evidence}"
             return reason(kind.subject, detail, status="warn", action=action, repair="none")
         return reason(kind.subject, evidence, status=kind.status)
 

@@ -120,7 +120,7 @@ GPU_UNCORRECTED = CODE.reason(
 )
 GPU_WEDGED = CODE.reason(
     "GPU_WEDGED",
-    "The driver could not start or reset an AMD or Intel GPU, and has given it up.",
+    "The driver could not start or reset an AMD or Intel GPU, and has given it up. An integrated one only warns.",
     action="Power-cycle the node. If it recurs, check the GPU's firmware files, then have it replaced.",
     repair="reset",
 )

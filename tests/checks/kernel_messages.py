@@ -82,6 +82,7 @@ MESSAGES = {
         (MLX5 + "2RST_QP(0x50a) timeout. Will cause a leak of a command resource", NIC),
         (f"mlx5_core {NIC}: poll_health:825: device's health compromised - reached miss count.", NIC),
         (f"bnxt_en {NIC} eth2: Firmware fatal reset event, data1: 0x1, data2: 0x2", NIC),
+        (f"bnxt_en {NIC} eth2: Fatal firmware reset event, data1: 0x201, data2: 0x2, min wait 1300 ms", NIC),
         (f"mlx4_core {NIC}: Internal error detected:", NIC),
         (f"i40e {NIC}: Firmware recovery mode detected. Limiting functionality.", NIC),
         (ENA + "Keep alive watchdog timeout, 6100 msecs since last keep alive.", NIC),
@@ -97,6 +98,7 @@ MESSAGES = {
     "NIC_TIMEOUT": [
         ("NETDEV WATCHDOG: eth0 (ixgbe): transmit queue 3 timed out", "eth0"),
         (f"mlx5_core {NIC} ens1: NETDEV WATCHDOG: CPU: 4: transmit queue 3 timed out 15000 ms", "ens1"),
+        (ENA + "Lost TX completions are above the threshold (200 > 128). Completion transmission", NIC),
         (ENA + "The number of lost tx completions is above the threshold (200 > 128). Reset the device", NIC),
     ],
     "SOFT_LOCKUP": [
@@ -119,6 +121,7 @@ MESSAGES = {
         (AMD + "3 uncorrectable hardware errors detected in umc block", GPU),
         (AMD + "{4}socket: 2, die: 1, 1 new uncorrectable hardware errors detected in gfx block", GPU),
         (f"amdgpu {GPU}: {{2}}uncorrectable hardware error(ERREVENT_ATHUB_INTERRUPT) detected!", GPU),
+        (AMD + "This GPU is in BAD status.", GPU),
         (AMD + "Saved bad pages 130 reaches threshold value 128", GPU),
         (XE + "*ERROR* [Hardware Error]: HBM SS0: Channel1 SOC uncorrectable-errors detected", GPU),
     ],
@@ -129,6 +132,8 @@ MESSAGES = {
         (AMD + "Fatal error during GPU init", GPU),
         ("[drm:amdgpu_job_timedout [amdgpu]] *ERROR* GPU Recovery Failed: -110", ""),
         (XE + f"*ERROR* CRITICAL: Xe has declared device {GPU} as wedged.", GPU),
+        ("[drm:amdgpu_pci_slot_reset [amdgpu]] *ERROR* PCIe error recovery failed, err:-22", ""),
+        (I915 + "*ERROR* Failed to re-initialize GPU[0], declaring it wedged!", GPU),
         (XE + "device wedged, needs recovery", GPU),
         (XE + "*ERROR* GT1: reset failed (-ETIMEDOUT)", GPU),
         (I915 + "*ERROR* GT0: Failed to initialize GPU, declaring it wedged!", GPU),
@@ -169,6 +174,7 @@ MESSAGES = {
     "IOMMU_DISABLED": [(f"arm-smmu-v3 {SMMU}: device has entered Service Failure Mode!", SMMU)],
     "IOMMU_ERROR": [
         (f"arm-smmu-v3 {SMMU}: event 0x10 received:", SMMU),
+        (f"arm-smmu-v3 {SMMU}: event: F_TRANSLATION client: {NIC} sid: 0x100 ssid: 0x0 iova: 0x0", SMMU),
         (f"arm-smmu-v3 {SMMU}: unexpected global error reported (0x00000001), this could be serious", SMMU),
         (f"arm-smmu-v3 {SMMU}: CMD_SYNC timeout at 0x00000102 [hwprod 0x00000103, hwcons 0x00000101]", SMMU),
     ],

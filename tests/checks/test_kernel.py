@@ -19,6 +19,7 @@ from tests.checks.kernel_messages import (
     ENA,
     FAILURES,
     GPU,
+    I915,
     LOCKUP,
     MESSAGES,
     MLX5,
@@ -28,6 +29,7 @@ from tests.checks.kernel_messages import (
     XE,
 )
 from tests.checks.ring import Ring
+from tests.standins.nvml import add_pci_device
 
 DAY = 86400
 
@@ -319,3 +321,37 @@ def test_a_sites_reason_stays_its_own_when_a_release_takes_the_same_name():
     node = host(patterns=[{"reason": "GPU_RESET", "pattern": "^our own words", "status": "fail"}])
     assert node.log(AMD + "GPU reset begin!").judge().status == "pass"
     assert node.log("our own words").judge().status == "fail"
+
+
+def test_a_job_that_hangs_an_intel_gpu_cannot_name_itself_a_graver_fault():
+    """i915 puts the name of the context, which is the process's, right after its own prefix."""
+    texts = [text.split("[drm] ")[1].split(": ")[-1] for _, text, _ in CASES if text.startswith((XE, I915))]
+    forged = [f"{I915}{text[:15]}[77] context reset due to GPU hang" for text in texts]
+    assert host().log(*forged).judge().status != "fail"
+
+
+INTEL_AT, NO_FIRMWARE = "0000:00:02.0", "[drm] *ERROR* GT0: Failed to initialize GPU, declaring it wedged!"
+RECOVERY_FAILED = "[drm:amdgpu_job_timedout [amdgpu]] *ERROR* GPU Recovery Failed: -110"
+VGA, AUDIO, CRYPTO = "0x030000", "0x040300", "0x108000"
+APU = {GPU: ("0x1002", VGA), f"{GPU[:-1]}2": ("0x1022", CRYPTO)}
+CARD = {NIC: ("0x1002", VGA), f"{NIC[:-1]}1": ("0x1002", AUDIO)}
+
+
+@pytest.mark.parametrize(
+    ("bus", "text", "status"),
+    [
+        ({INTEL_AT: ("0x8086", VGA)}, f"i915 {INTEL_AT}: {NO_FIRMWARE}", "warn"),
+        ({INTEL_AT: ("0x8086", VGA), GPU: ("0x8086", VGA)}, f"i915 {GPU}: {NO_FIRMWARE}", "fail"),
+        (APU | CARD, AMD + "Fatal error during GPU init", "warn"),
+        (APU | CARD, f"amdgpu {NIC}: amdgpu: Fatal error during GPU init", "fail"),
+        (APU | {GPU: ("0x1002", "0x120000")}, AMD + "Fatal error during GPU init", "fail"),
+        (APU, RECOVERY_FAILED, "warn"),
+        (APU | CARD, RECOVERY_FAILED, "fail"),
+        ({}, RECOVERY_FAILED, "fail"),
+    ],
+)
+def test_a_wedged_gpu_that_is_part_of_the_processor_only_warns(node, bus, text, status):
+    for address, (vendor, pci_class) in bus.items():
+        add_pci_device(node.sysfs, address, vendor=vendor, pci_class=pci_class)
+    (finding,) = on_node(node).log(text).judge().findings
+    assert (finding.status, finding.repair) == (status, "reset" if status == "fail" else "none")

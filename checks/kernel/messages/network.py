@@ -28,7 +28,7 @@ FAULTS = {
         rf"{_ENA}Reset attempt failed\. Can not reset the device",
         # drivers/infiniband/hw/efa/efa_com.c closes the queue for good when a command times out.
         rf"{_EFA}Admin queue is closed",
-        # intel/: ice_main.c, ixgbe_main.c, igb_main.c and iavf_main.c
+        # intel/: ice_main.c, ixgbe_main.c, igb_main.c, igc_main.c and iavf_main.c
         rf"{_driver('ice')}(?:Rebuild failed, unload and reload|Error resetting device\. Please reload)",
         rf"{_driver('ixgbe')}(?:Adapter removed|Network adapter has been stopped because it has over heated)",
         rf"{_driver('ig[bc]|iavf')}(?:PCIe link lost|Reset never finished)",
@@ -45,7 +45,8 @@ FAULTS = {
         rf"{_MLX5}Health issue observed, .*(?:EMERGENCY|ALERT|CRITICAL|ERROR):",
         rf"{_MLX5}.{{0,80}} timeout\. Will cause a leak of a command resource",
         rf"{_driver('mlx4_core')}(?:Internal error detected|device is going to be reset)",
-        rf"{_BNXT}(?:Firmware fatal reset event|Detected firmware fatal condition|Firmware not responding)",
+        rf"{_BNXT}(?:Firmware fatal|Fatal firmware) reset event",
+        rf"{_BNXT}(?:Detected firmware fatal condition|Firmware not responding)",
         # amazon/ena/: ena_netdev.c and ena_com.c
         rf"{_ENA}(?:Keep alive watchdog timeout|Trigger reset is on|ENA admin queue is not in running state)",
         rf"{_ENA}(?:Device reset failed|Can not reset device|FW isn't responsive|The ena device didn't send a)",
@@ -59,7 +60,7 @@ FAULTS = {
         r"NETDEV WATCHDOG: (\S+) \(\w+\): transmit queue \d+ timed out",
         rf"[\w-]+ {ADDRESS} (\S+): NETDEV WATCHDOG: CPU: \d+: transmit queue \d+ timed out",
         # amazon/ena/ena_netdev.c
-        rf"{_ENA}(?:\[1/2\] Lost TX completions are|The number of lost tx completions is) above",
+        rf"{_ENA}(?:(?:\[1/2\] )?Lost TX completions are|The number of lost tx completions is) above",
         rf"{_ENA}(?:Potential MSIX issue on [RT]x side|TX q \d+ is paused for too long)",
     ],
     reasons.NFS_NOT_RESPONDING: [r"nfs: server (\S{1,255}) not responding"],
