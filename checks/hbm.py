@@ -1,6 +1,5 @@
 """GPU memory: row remaps, ECC, SRAM errors and repairs. Flags are faults; counts alone are metrics."""
 
-import re
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -29,6 +28,7 @@ from checks.rules.gpus import (
     blame,
     blind_spots,
     gauges,
+    is_desktop_card,
     not_offered,
     readable,
 )
@@ -41,7 +41,6 @@ class Settings(GpuSettings, frozen=True):
     max_corrected_per_minute: Count = 100
 
 
-_DESKTOP_CARD = re.compile(r"GeForce|RTX|Quadro|TITAN")
 _RESET = "Reset the GPU, or reboot the node, once it is idle."
 _RETURN = "Run NVIDIA's field diagnostics and return the GPU."
 
@@ -176,7 +175,7 @@ def _faults(gpu: Gpu, settings: Settings) -> Iterator[Finding]:
 def _ecc_off(case: Case[Settings, Gpus, Memory], gpus: list[Gpu]) -> Iterator[Finding]:
     for gpu in gpus:
         default = gpu.hbm.ecc_on_by_default
-        as_sold = _DESKTOP_CARD.search(gpu.name or "") if default is None else not default
+        as_sold = is_desktop_card(gpu.name) if default is None else not default
         finding = blame(ECC_OFF, gpu, "has ECC off", status="pass" if as_sold else ECC_OFF.status)
         if gpu.hbm.ecc_enabled is False and (not as_sold or case.rating(finding) != "pass"):
             yield finding

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from checks import counted
 from checks.contract.subjects import pci_address
 from checks.readers.pci import nvidia_gpus, nvidia_switches
+from checks.readers.platform import is_virtual, machine_name
 from checks.readers.sysfs import attribute
 
 
@@ -29,7 +30,6 @@ BOARDS = {
 }
 _PRESET_OF = {device: name for name, board in BOARDS.items() for device in board.devices}
 _CHIP_BITS = 7  # the products of one chip have IDs that differ only in these low bits
-_VIRTUAL = re.compile(r"QEMU|KVM|VMware|Xen|OpenStack|Virtual|Cloud Hypervisor|Compute Engine|Amazon EC2")
 _NO_RACK = re.compile(r"NVL ?[24]\b")  # a tray's GPU in a server that links its GPUs to each other
 
 
@@ -57,10 +57,9 @@ def pick(sysfs: str, procfs: str, ignored: Collection[str] = ()) -> Choice:
     board = BOARDS[name]
     count = sum(device in board.devices for device in found.values())
     has = counted(count, f"{name.upper()} GPU")
-    machine = " ".join(attribute(f"{sysfs}/class/dmi/id/{file}") for file in ("sys_vendor", "product_name"))
-    if count > board.gpus or _NO_RACK.search(machine):
+    if count > board.gpus or _NO_RACK.search(machine_name(sysfs)):
         return Choice("", f"{has}, on another board than the preset's")
-    if count < board.gpus and _is_virtual(machine, procfs):
+    if count < board.gpus and is_virtual(sysfs, procfs):
         return Choice("", f"{has} in a virtual machine, which may be a slice of a node")
     if count <= board.smaller and not nvidia_switches(sysfs):
         return Choice("", f"{has} and no NVSwitch, which may be a smaller board")
@@ -100,9 +99,3 @@ def _described(devices: Collection[int]) -> str:
             }
         )
     )
-
-
-def _is_virtual(machine: str, procfs: str) -> bool:
-    """Only x86 has the CPU flag. A cloud names its bare-metal machines `.metal`."""
-    by_name = _VIRTUAL.search(machine) and ".metal" not in machine
-    return bool(by_name) or "hypervisor" in attribute(f"{procfs}/cpuinfo").split()

@@ -1,16 +1,18 @@
 """The host's side of an NVSwitch board: its switches, and the fabric manager that they need."""
 
-import contextlib
 import os
 
 from checks import Context, Paths, Step
+from checks.readers.jobs import job_of
 from checks.readers.nvml import Board, Gpu
 from checks.readers.pci import nvidia_switches
+from checks.readers.platform import in_container
+from checks.readers.processes import age_seconds, is_roots
 from checks.readers.rdma import bridge_marks
 from checks.readers.sysfs import attribute, entries
 
 _MANAGER = "nv-fabricmanager"[:15]  # as the kernel cuts a process's name
-_HOST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO in the kernel
+_SETTLED_SECONDS = 30  # an image may start the manager where it finds no switch, and exits
 
 
 async def read_board(context: Context, gpus: list[Gpu]) -> Board:
@@ -26,16 +28,21 @@ def inspect_board(step: Step, paths: Paths) -> Board:
     step("look for NVSwitches")
     switches = bool(nvidia_switches(paths.sysfs) or entries(f"{paths.procfs}/driver/nvidia-nvswitch/devices"))
     step("look for nv-fabricmanager", Board(switches))
-    pids = filter(str.isdigit, os.listdir(paths.procfs))
-    if any(attribute(f"{paths.procfs}/{pid}/comm").startswith(_MANAGER) for pid in pids):
-        return Board(switches, True)
-    return Board(switches, None if _processes_hidden(paths.procfs) else False)
+    return Board(switches, _manager_runs(paths.procfs, switches))
 
 
-def _processes_hidden(procfs: str) -> bool:
-    """In a container's own PID namespace, or under hidepid, a running manager does not show."""
-    with contextlib.suppress(OSError):
-        return os.readlink(f"{procfs}/self/ns/pid") != _HOST_PID_NAMESPACE or not attribute(
-            f"{procfs}/1/comm"
-        )
-    return False
+def _manager_runs(procfs: str, switches: bool) -> bool | None:
+    """Where no switch shows, a manager that runs is taken as proof that one is needed, so it must be sure."""
+    pids = map(int, filter(str.isdigit, os.listdir(procfs)))
+    named = (pid for pid in pids if attribute(f"{procfs}/{pid}/comm").startswith(_MANAGER))
+    # It can be set up to run as another user than root.
+    if managers := [pid for pid in named if is_roots(pid, procfs) or not job_of(pid, procfs)]:
+        return True if switches or any(_is_settled(pid, procfs) for pid in managers) else None
+    # In a container, or under hidepid, a running manager does not show.
+    hidepid = os.path.lexists(f"{procfs}/self/ns/pid") and not attribute(f"{procfs}/1/comm")
+    return None if hidepid or in_container(procfs) else False
+
+
+def _is_settled(pid: int, procfs: str) -> bool:
+    age = age_seconds(pid, procfs)
+    return is_roots(pid, procfs) and (age is None or age >= _SETTLED_SECONDS)

@@ -9,8 +9,8 @@ from checks import Judgement, Remember, Skip, Summary, counted
 from checks.pcie import reasons
 from checks.pcie.acs import judge_acs
 from checks.pcie.links import Hop, PcieCase, judge_links, list_hops
-from checks.pcie.platform import Slurmd
 from checks.pcie.probe import Bus
+from checks.pcie.slurmd import Slurmd
 from checks.pcie.tree import Part
 
 _GIB = 1 << 30

@@ -9,6 +9,7 @@ from checks.pcie import reasons
 from checks.pcie.probe import GpuState, Observation
 from checks.pcie.settings import Settings
 from checks.pcie.tree import Link, Part, Rate, Tree, describe_speed, speed_of
+from checks.rules.gpus import is_desktop_card
 
 _NAMES = {"gpu": "GPU", "nic": "RDMA card", "dma": "Data Direct function", "nvme": "NVMe drive"}
 _MAX_REMEMBERED = 512
@@ -100,14 +101,19 @@ def judge_links(case: PcieCase, hops: list[Hop], parts: list[Part]) -> Iterator[
 def _judge_hop(case: PcieCase, hop: Hop) -> Iterator[Finding]:
     now, lower, upper = hop.link.now, hop.link.lower_max, hop.link.upper_max
     if now.width < (widest := _remember(case, hop)):
-        # AMD's power management can take lanes from an idle GPU.
-        status = "warn" if all(map(_is_foreign, hop.parts)) else "fail"
+        status = "warn" if _may_give_up_lanes(case, hop) else "fail"
         yield reasons.LANES_LOST(hop.lower, f"{hop} is x{now.width}; it was x{widest}", status=status)
     elif 0 < now.width < (width := min(lower.width, upper.width)):
         yield reasons.NARROW(hop.lower, f"{hop} is x{now.width}; both ends support x{width}")
     if not hop.may_idle and 0 < now.speed < (speed := min(lower.speed, upper.speed)):
         detail = f"{hop} runs at {describe_speed(now.speed)}; both ends support {describe_speed(speed)}"
         yield reasons.SLOW(hop.lower, detail)
+
+
+def _may_give_up_lanes(case: PcieCase, hop: Hop) -> bool:
+    """Power management can take lanes from an idle GPU, as nvidia-smi's manual says too."""
+    gpu = case.observation.gpus.get(hop.lower)
+    return all(map(_is_foreign, hop.parts)) or bool(hop.may_idle and gpu and is_desktop_card(gpu.name))
 
 
 def _remember(case: PcieCase, hop: Hop) -> int:

@@ -7,11 +7,11 @@ import time
 from msgspec import Struct
 
 from checks import Context, Outcome, Paths, Step
-from checks.pcie import platform
-from checks.pcie.platform import Slurmd
 from checks.pcie.settings import Settings
+from checks.pcie.slurmd import Slurmd, find_slurmd
 from checks.pcie.tree import Model, Tree, identify, read_tree, speed_of
 from checks.readers.nvml import Gpu, read_gpus
+from checks.readers.platform import is_virtual
 from checks.readers.rdma import bridge_marks
 from checks.readers.sysfs import entries
 
@@ -62,12 +62,12 @@ class Observation(Struct, frozen=True):
 def read_bus(step: Step, request: Request) -> Bus:
     tree = read_tree(step, request.paths.sysfs, request.models, request.virtual)
     step("slurmd", Bus(tree))
-    return Bus(tree, platform.find_slurmd(request.paths.procfs, request.slurmd, request.search))
+    return Bus(tree, find_slurmd(request.paths.procfs, request.slurmd, request.search))
 
 
 async def list_functions(context: Context) -> Known:
     """A shared reader. A server has hundreds of functions, so each is looked at only when it appears."""
-    known = context.last(list_functions) or Known(platform.is_virtual(context.paths))
+    known = context.last(list_functions) or Known(is_virtual(context.paths.sysfs, context.paths.procfs))
     devices = f"{context.paths.sysfs}/bus/pci/devices"
     known.models = {
         address: known.models[address] if address in known.models else identify(f"{devices}/{address}")

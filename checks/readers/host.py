@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from checks.readers.platform import x86_flags
 from checks.readers.sysfs import attribute, entries
 
 _CPU_RANGE = re.compile(r"([0-9]{1,6})(?:-([0-9]{1,6}))?")
@@ -64,12 +65,12 @@ def memory_sizes(procfs: str, sysfs: str) -> tuple[int | None, int]:
     """The host's own memory, and that of GPUs.
 
     On Grace, the driver adds the GPUs' memory to MemTotal as NUMA nodes without CPUs, unless CDMM is on.
-    CXL and persistent memory make such nodes too, through a DAX device, and are the host's.
+    CXL and persistent memory make such nodes too, through a DAX device, and are the host's. On x86 all are.
     """
     root, dax = f"{sysfs}/devices/system/node", f"{sysfs}/bus/dax/devices"
     nodes = [name for name in entries(root) if re.fullmatch(r"node[0-9]+", name)]
     own = {node for node in nodes if attribute(f"{root}/{node}/cpulist")}
-    if own and len(own) < len(nodes):
+    if own and len(own) < len(nodes) and not x86_flags(procfs):
         own |= {f"node{attribute(f'{dax}/{device}/target_node')}" for device in entries(dax)}
         sizes = {node: memory_bytes(f"{root}/{node}") or 0 for node in nodes}
         if of_gpus := sum(size for node, size in sizes.items() if node not in own):

@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from checks import Context, Paths, Step
+from checks.readers.platform import in_container
 from checks.readers.sysfs import attribute, driver_of, entries, number
 
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -99,9 +100,7 @@ def read_access(paths: Paths, devices: Iterable[Device]) -> dict[str, Access]:
     if not os.path.isdir(f"{paths.sysfs}/class/infiniband_verbs"):
         return {device.name: "unknown" for device in devices}
     verbs = _uverbs(paths.sysfs)
-    return {
-        d.name: _node_access(paths.devfs, verbs[d.name]) if d.name in verbs else "no_uverbs" for d in devices
-    }
+    return {d.name: _node_access(paths, verbs[d.name]) if d.name in verbs else "no_uverbs" for d in devices}
 
 
 def _uverbs(sysfs: str) -> dict[str, str]:
@@ -109,11 +108,13 @@ def _uverbs(sysfs: str) -> dict[str, str]:
     return {attribute(f"{folder}/{name}/ibdev"): name for name in entries(folder)}
 
 
-def _node_access(devfs: str, name: str) -> Access:
+def _node_access(paths: Paths, name: str) -> Access:
     try:
-        mode = os.stat(f"{devfs}/infiniband/{name}").st_mode
+        mode = os.stat(f"{paths.devfs}/infiniband/{name}").st_mode
     except FileNotFoundError:
-        return "no_node" if os.path.isdir(f"{devfs}/infiniband") else "unknown"
+        # A container's sysfs lists every device, also those that it was not given.
+        complete = os.path.isdir(f"{paths.devfs}/infiniband") and not in_container(paths.procfs)
+        return "no_node" if complete else "unknown"
     except OSError:
         return "unknown"
     return "open" if mode & (stat.S_IRWXG | stat.S_IRWXO) else "root_only"

@@ -66,6 +66,10 @@ def readable(gpus: Gpus) -> list[Gpu]:
     return [outcome.value for outcome in gpus.values() if outcome.value and outcome.value.opened]
 
 
+def is_desktop_card(name: str | None) -> bool:
+    return bool(re.search(r"GeForce|RTX|Quadro|TITAN", name or ""))
+
+
 def in_rack_tray(gpu: Gpu, gpus: Sequence[Gpu]) -> bool:
     """Whether it is built for a rack's fabric, whatever it says of that fabric now.
 

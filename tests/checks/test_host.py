@@ -306,6 +306,13 @@ def test_memory_that_was_remembered_with_the_gpus_has_not_shrunk(node):
         assert look(bench, node) == expected
 
 
+def test_on_x86_memory_without_cpus_is_the_hosts_own(node):
+    """Xeon Max shows its HBM so, and firmware can add CXL memory without a DAX device."""
+    grace_memory(node)
+    node.write("proc/cpuinfo", "processor\t: 0\nflags\t\t: fpu sse\n")
+    assert look(Bench(CHECK, min_memory_gib=1100), node) == "pass"
+
+
 def test_cxl_memory_is_the_hosts_own(node):
     grace_memory(node)
     node.write("sys/bus/dax/devices/dax0.0/target_node", "2\n")

@@ -214,3 +214,32 @@ def test_the_processes_of_a_containers_own_namespace_say_nothing_of_the_manager(
         (node.procfs / "self/ns/pid").unlink(missing_ok=True)
         (node.procfs / "self/ns/pid").symlink_to(f"pid:[{inode}]")
         assert inspect_board(lambda *step: None, paths) == Board(True, running)
+
+
+JOB = "0::/system.slice/slurmstepd.scope/job_7/step_0/user/task_0\n"
+
+
+@pytest.mark.parametrize(
+    ("switches", "uid", "cgroup", "age", "running"),
+    [
+        (True, 0, "", 1, True),
+        (True, 998, "", 3600, True),
+        (True, 1000, JOB, 3600, False),
+        (False, 0, "", 3600, True),
+        (False, 0, "", 1, None),
+        (False, 1000, "", 3600, None),
+        (False, 1000, JOB, 3600, False),
+    ],
+)
+def test_neither_a_namesake_nor_a_manager_about_to_exit_shows_that_one_is_needed(
+    node, switches, uid, cgroup, age, running
+):
+    if switches:
+        node.write("proc/driver/nvidia-nvswitch/devices/0000:05:00.0/information", "")
+    node.write("proc/uptime", "5000.00 1.00\n")
+    node.write("proc/9/comm", "nv-fabricmanage\n")
+    node.write("proc/9/status", f"Name:\tnv-fabricmanage\nUid:\t{uid}\t{uid}\t{uid}\t{uid}\n")
+    node.write("proc/9/cgroup", cgroup)
+    node.write("proc/9/stat", f"9 (nv-fabricmanage) S{' 0' * 18} {(5000 - age) * 100} 0 0\n")
+    paths = Paths(procfs=str(node.procfs), sysfs=str(node.sysfs))
+    assert inspect_board(lambda *step: None, paths) == Board(switches, running)

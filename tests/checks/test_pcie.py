@@ -170,6 +170,23 @@ def test_an_amd_gpu_is_never_failed_nor_judged_on_speed(board):
     assert board.look() == f"warn LANES_LOST({card.address})"
 
 
+@pytest.mark.parametrize(
+    ("name", "busy", "status"),
+    [
+        ("GeForce RTX 4060 Laptop GPU", False, "warn"),
+        ("GeForce RTX 4090", True, "fail"),
+        ("L4", False, "fail"),
+    ],
+)
+def test_an_idle_desktop_gpu_may_give_up_lanes(board, name, busy, status):
+    gpu = board.gpu(
+        board.bus.root_port(), "0000:01:00.0", name=f"NVIDIA {name}", utilization_percent=90 * busy
+    )
+    board.look()
+    gpu.train(32, 8)
+    assert board.look() == f"{status} LANES_LOST({gpu.address})"
+
+
 def test_a_guest_that_sees_no_upper_end_compares_siblings_alone(board):
     gpus = [board.gpu(board.bus, f"000{number}:00:00.0", utilization_percent=90) for number in range(3)]
     for gpu in gpus:

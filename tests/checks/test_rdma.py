@@ -325,3 +325,11 @@ def test_virtual_functions_are_watched_if_asked(node):
     assert (look(Bench(CHECK), node), look(bench, node)) == ("skip", "pass")
     port.down()
     assert look(bench, node) == "fail DOWN(mlx5_0:1)"
+
+
+def test_a_container_that_was_given_some_of_the_devices_does_not_fail_the_others(node):
+    standin.install_ports(node, 2)[1].device_node.unlink()
+    (node.procfs / "self/ns").mkdir(parents=True)
+    (node.procfs / "self/ns/pid").symlink_to("pid:[4026532999]")
+    verdict = Bench(CHECK).run(Paths(str(node.procfs), str(node.sysfs), devfs=str(node.devfs)))
+    assert (verdict.status, "whether jobs can open 1 port" in verdict.summary) == ("pass", True)

@@ -77,7 +77,7 @@ class Board(Struct, frozen=True):
     """What the host, rather than NVML, says of the board that a GPU is on."""
 
     switches: bool = False  # NVSwitches that this host manages
-    manager_running: bool | None = None  # None where the host's processes cannot be seen
+    manager_running: bool | None = None  # None where the processes that can be seen do not tell
 
 
 class Identity(Struct, frozen=True, omit_defaults=True):

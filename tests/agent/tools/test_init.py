@@ -14,6 +14,7 @@ from checks import Paths
 from checks.readers.mounts import Mount
 from checks.vast.settings import Settings as MountSettings
 from checks.vast.settings import identify
+from tests.checks.gpu_readings import at, gpu, links
 from tests.node import markers
 from tests.share import OPTIONS, Share
 from tests.standins.imex import install_imex
@@ -124,6 +125,25 @@ def test_neither_a_cards_planes_nor_the_gpus_memory_is_asked_for(node):
     checks = files.parse(node.healthctl("init").stdout)["checks"]
     assert [table["ports"] for name, table in checks.items() if name.startswith("rdma")] == [["mlx5_0:1"]]
     assert checks["host"]["min_memory_gib"] == 936
+
+
+@pytest.mark.parametrize(
+    ("counts", "linked_to", "expected"),
+    [
+        ((4, 4, 5, 5), "gpu", {}),
+        ((4, 4, 4, 4), "gpu", {"expected_links": 4}),
+        ((4, 4, 5, 5), "switch", {"expected_links": 5}),
+    ],
+)
+def test_a_link_count_is_not_set_where_direct_links_differ_by_design(node, counts, linked_to, expected):
+    host(node)
+    mounts(node, "/ ext4 /dev/sda1")
+    gpus = {
+        at(number): gpu(number, links=links(*range(count, 18)), fabric=None, linked_to=linked_to)
+        for number, count in enumerate(counts)
+    }
+    text = "\n".join(map(str, draft.tables(Inventory(machine(node), gpus, {}))))
+    assert files.parse(text)["checks"]["nvlink"] == expected
 
 
 def test_a_sick_node_is_not_taken_for_the_standard(node):
