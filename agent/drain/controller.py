@@ -216,6 +216,7 @@ def _note_ownership(state: Standing, node: NodeState, now: Moment) -> None:
     if not node.is_out:
         # Slurm keeps this reason if it drains the node itself, which must not then look like our drain.
         state.outlived, state.adopted = reason if has_our_prefix else None, ""
+        state.denied_at = tuple(at for at in state.denied_at if now.wall - at < _PROLOG_SECONDS)
     elif "INVALID_REG" in node.flags and state.ours:  # Slurm 23.02 and later overwrite the reason
         state.adopted = node.reason
     claimed = (has_our_prefix and reason != state.outlived) or (
@@ -227,9 +228,12 @@ def _note_ownership(state: Standing, node: NodeState, now: Moment) -> None:
 
 def _is_our_prolog_error(state: Standing, node: NodeState) -> bool:
     """Another script's failure gives the same words, so ours must have come just before them."""
-    if node.reason != "Prolog error" or (at := node.reason_at) is None:
+    words, _, added = node.reason.partition(" : ")
+    if words != "Prolog error" or (at := node.reason_at) is None:
         return False
-    return any(at - _PROLOG_SECONDS <= denied <= at + _CLOCK_SKEW_SECONDS for denied in state.denied_at)
+    # With an addition, such as "reboot issued", Slurm also renews the reason's time.
+    earliest = -math.inf if added else at - _PROLOG_SECONDS
+    return any(earliest <= denied <= at + _CLOCK_SKEW_SECONDS for denied in state.denied_at)
 
 
 def _note_update(state: Standing, seen: Observation, update: m.Update, now: Moment) -> list[Action]:

@@ -402,6 +402,29 @@ def test_a_prolog_error_after_the_fallback_is_lifted(fleet, node):
     assert out(fleet) == []
 
 
+def test_our_prolog_error_is_lifted_though_a_reboot_added_to_it(fleet, node):
+    node.next_boot = {"seconds": 200}
+    assert takes_a_job(node)
+    node.scontrol("reboot")
+    begin([node], PORT)
+    assert not takes_a_job(node)
+    end([node], PORT, HOUR)
+    node.end_job()
+    assert node.record.reason == "Prolog error : reboot issued"
+    fleet.run(BOOT + RETURN)
+    assert out(fleet) == []
+
+
+def test_an_invalid_registrations_reason_stays_ours_through_a_slow_reboot():
+    fleet, node = one_node(resume_down=True)
+    begin([node], XID)
+    node.power_cycle(valid=False)
+    fleet.run(HOUR)
+    node.power_cycle(seconds=20 * MINUTE)
+    fleet.run(HOUR)
+    assert out(fleet) == []
+
+
 def test_another_scripts_prolog_error_is_not_lifted(fleet, node):
     node.wake(2 * HOUR)
     node.record.start_job()
