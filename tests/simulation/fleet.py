@@ -6,12 +6,10 @@ from collections import Counter, deque
 
 from agent.config.schema import SlurmTable
 from tests.simulation.node import Node
-from tests.simulation.rules import GroupReferee
+from tests.simulation.rules import WATCH_SECONDS, GroupReferee
 from tests.simulation.slurmctld import Slurmctld
 from tests.simulation.timeline import HOUR, MINUTE, Timeline
 from tests.simulation.troubles import LATE_DRIVER, LATE_LINK, PASSIVE
-
-_GUARD_WATCH_SECONDS = 5
 
 
 class Group(list):
@@ -97,8 +95,8 @@ class Fleet:
 
     def watch_guard(self, seconds):
         """A story: judge rule 3 while a cause that it limits lasts."""
-        for _ in range(int(seconds // _GUARD_WATCH_SECONDS)):
-            yield _GUARD_WATCH_SECONDS
+        for _ in range(int(seconds // WATCH_SECONDS)):
+            yield WATCH_SECONDS
             for name, referee in self.referees.items():
                 referee.check([n for n in self.awake.values() if n.owner == "us" and n.group.name == name])
         for referee in self.referees.values():

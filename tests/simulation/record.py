@@ -53,8 +53,8 @@ class Record:
         self.flags.add("REBOOT_REQUESTED")
         if asap:
             self.flags.add("DRAIN")
-            if not self.reason:
-                self._set_reason("Reboot ASAP")
+        if not self.reason:
+            self._set_reason("Reboot ASAP" if asap else "reboot requested")
 
     def power_down_asap(self):
         self.flags |= {"DRAIN", "POWER_DOWN"}
@@ -90,14 +90,16 @@ class Record:
             self._set_reason(f"{self.reason} : {_NOT_RESPONDING}")
         self._go_down()
 
-    def register(self, valid=True):
-        """slurmd has started after a boot."""
+    def register(self, valid=True, booted=True):
+        """slurmd has started."""
         if not valid:
             if "INVALID_REG" not in self.flags and (self.version != "22.05" or not self.is_out):
                 self._set_reason(LOW_MEMORY)
             self.flags |= {"INVALID_REG", "DRAIN"}
             return
         self.flags.discard("INVALID_REG")
+        if not booted:
+            return
         if "REBOOT_ISSUED" in self.flags or ("DOWN" in self.flags and self._return_to_service == 2):
             self.flags -= {"REBOOT_ISSUED", "DOWN", *(["DRAIN"] if self._resume_after_boot else [])}
             self._resume_after_boot = False

@@ -12,6 +12,7 @@ TO_RETRY_VALIDATE_SECONDS = 1800 + TO_RETURN_SECONDS
 TO_SEE_OTHERS_SECONDS = 4600  # the hourly look
 TO_SETTLE_SECONDS = 120  # for the guard's count, and for the look at the neighbours
 TO_REST_SECONDS = 900
+WATCH_SECONDS = 5  # between two counts of a group, for rule 3
 # Of one node, in ten minutes.
 MOST_COMMANDS, MOST_LISTINGS = 200, 20
 LARGEST_LISTED = 256
@@ -44,6 +45,7 @@ class Referee:
         self._needs_validate = set()  # checks whose next pass starts that debt
         self._worked = set()  # checks that have passed in this boot
         self._offences = []  # when a part failed that had worked
+        self._saw_it_begin = True  # the last outage of its switch
         self._unguarded = set()  # mistakes that came while the gate was closed
         self._reconfigured = set()  # checks yet to run with their new config
         self._like_mistakes = set()  # faults which that run found, and which nobody can tell from a mistake
@@ -58,6 +60,8 @@ class Referee:
     # The truth.
 
     def note_change(self, trouble):
+        if trouble == SWITCH and trouble in self.node.troubles:
+            self._saw_it_begin = self.node.agent.running and not self.node.agent.paused
         if trouble.cause == "config":
             self._reconfigured.add(trouble.check)
         if trouble not in self.node.troubles:
@@ -159,12 +163,12 @@ class Referee:
             self.timeline.after(40, self._ask_for_witness)
 
     def _ask_for_witness(self):
-        """A node can learn of a shared fault only from a neighbour that Slurm shows as out for it."""
+        """A node can learn of a shared fault only from a neighbour that Slurm shows as out since it began."""
         node, fleet = self.node, self.fleet
         place = node.group.index(node.name)
         near = [fleet.by_name[name].record for name in node.group[max(place - 4, 0) : place + 5]]
         shown = any(r.is_out and SWITCH.finding.detail in r.reason for r in near if r is not node.record)
-        if not shown or fleet.slurm.mood != "well":
+        if not (shown and self._saw_it_begin and fleet.slurm.mood == "well"):
             fleet.tally["shared faults with no witness"] += 1
             self._offences.append(self.timeline.now)
 
@@ -267,7 +271,7 @@ class GroupReferee:
         if len(out) <= allowed or fleet.slurm.mood != "well":
             self._over_since = None
             return
-        self._over_since = self._over_since or now
+        self._over_since = self._over_since or now - WATCH_SECONDS
         self.longest_excess = max(self.longest_excess, now - self._over_since)
         if now - self._over_since > TO_SETTLE_SECONDS:
             last = max((node for node, _ in out), key=lambda node: (node.record.reason_at or 0, node.name))
