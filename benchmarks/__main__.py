@@ -2,7 +2,7 @@ import os
 import platform
 import sys
 
-from benchmarks import commands, events, footprint, scale
+from benchmarks import commands, events, fleet, footprint, scale
 
 SUITES = {
     "commands": commands.whole_processes,
@@ -12,6 +12,7 @@ SUITES = {
     "overshoot": events.overshoot,
     "storm": events.storm,
     "scale": scale.tenfold,
+    "fleet": fleet.simulated_month,
 }
 
 if unknown := set(sys.argv[1:]) - SUITES.keys():
