@@ -51,13 +51,14 @@ def note_results(state: Standing, seen: Observation, objections: list[Objection]
     """`objections` are the gate's, with the fleet guard applied."""
     faults = {name: fault for name, fault in state.faults.items() if name in seen.checks}
     for name, check in seen.checks.items():
-        if check.status is None or check.void:
+        # A storm of events voids every result, and a fault must still be noted. A new config gets no old result.
+        if check.status is None or (check.void and name in state.unproven):
             continue
         against = [objection for objection in objections if objection.check == name]
         if name in state.unproven:
             _note_first_run(state, name, against)
         if not against:
-            if name not in state.worked and check.status != "skip":
+            if name not in state.worked and check.status != "skip" and not check.void:
                 state.worked += (name,)
             if (healed := faults.pop(name, None)) and healed.needs_validate:
                 owe(state, seen, healed.finding.marker)

@@ -12,6 +12,7 @@ from agent.reasons import OWED
 from agent.state.standing import NodeState, Obstacle, Standing
 
 _POWER_REQUESTS = ("POWER_DOWN", "POWERING_DOWN", "POWERED_DOWN")
+_PROLOG_END_SECONDS = 30.0  # from a denial until the prolog has made its calls and failed
 
 
 class Plan(Struct, frozen=True):
@@ -91,10 +92,17 @@ def _is_idle(node: NodeState) -> bool:
     return "IDLE" in node.flags and "COMPLETING" not in node.flags
 
 
+def _denied_just_now(state: Standing, now: Moment) -> bool:
+    return any(0 <= now.wall - at < _PROLOG_END_SECONDS for at in state.denied_at)
+
+
 def _bring_back(state: Standing, seen: Observation, node: NodeState, now: Moment) -> Plan:
     # UNDRAIN where it will do, since RESUME also lifts DOWN and a reboot that came in meanwhile.
     move: Move = "resume" if "DOWN" in node.flags else "undrain"
     episode, wanted = state.episode, seen.slurm.undrain_after_seconds
+    # Its failure would drain the node again, for a reason that no longer looks like ours.
+    if move == "undrain" and not _is_idle(node) and _denied_just_now(state, now):
+        return Plan("wait", "a prolog that was denied may still be running")
     if not seen.enforce:
         return Plan(move, "observing only")
     if not episode or episode.open_since is None or seen.awaits_results:

@@ -3,6 +3,7 @@
 import pytest
 from msgspec import structs
 
+from agent.drain import controller
 from tests.simulation import events, troubles
 from tests.simulation.fleet import Fleet
 from tests.simulation.timeline import HOUR, MINUTE
@@ -423,6 +424,36 @@ def test_an_invalid_registrations_reason_stays_ours_through_a_slow_reboot():
     node.power_cycle(seconds=20 * MINUTE)
     fleet.run(HOUR)
     assert out(fleet) == []
+
+
+def test_a_node_is_not_returned_under_a_prolog_that_is_about_to_fail():
+    fleet, node = one_node(undrain_after_seconds=0)
+    node.wake(HOUR)
+    node.record.start_job()
+    begin([node], PORT)
+    node.agent.ask_prolog()
+    node.end(PORT)
+    node.agent.probe()
+    fleet.run(5)
+    node.record.end_job("Prolog")
+    fleet.run(MINUTE)
+    assert out(fleet) == []
+
+
+def test_a_fault_owes_validate_though_a_storm_voids_every_result(fleet, node):
+    state, now = node.agent.standing, node.agent.now()
+
+    def step_in_a_storm():
+        node.agent.probe()
+        seen = node.agent._observe(None, now)
+        checks = {name: structs.replace(check, void=True) for name, check in seen.checks.items()}
+        return controller.step(state, structs.replace(seen, checks=checks), now)[0]
+
+    node.begin(XID, at_once=True)
+    state = step_in_a_storm()
+    assert state.faults
+    node.end(XID)
+    assert step_in_a_storm().owes_validate
 
 
 def test_another_scripts_prolog_error_is_not_lifted(fleet, node):
