@@ -40,6 +40,7 @@ def run(
             display.complain(store.findings()[-1].detail)
         parts = assemble(Node(config, store, launcher, watch=False, saved_log=saved_log), saves_grace=gating)
         try:
+            await parts.link.take_fallback_notes()  # left in place, a note could undo what `work` stores
             result = await work(parts)
             await store.flush()
             return result

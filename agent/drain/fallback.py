@@ -17,15 +17,14 @@ from agent.events.kinds import GateAnswered
 from agent.gates.gates import Answer
 from agent.reasons import AGENT_DOWN
 from agent.state import keys
+from agent.state.standing import Standing
 from agent.state.store import Store
 from checks import Finding
 from checks.contract.judging import encode
 from decoding import decode
 
 _NOTES = "fallback"
-_UNFIT = (
-    "unfit"  # exists while the node has a fault, a pause or a debt, which the shell's guard must not excuse
-)
+_UNFIT = "unfit"  # exists while `Standing.is_unfit`
 _MOST_NOTES = 200
 
 
@@ -55,11 +54,16 @@ def leave_note(store: Store, config: Config, answer: Answer, job: str) -> None:
     first = next(iter(answer.decision.denials), None)
     if first is None and not store.changed(keys.FINISHED_JOBS):
         return
-    stored = Store(config.paths.state_dir)
+    stored, unreadable = Store(config.paths.state_dir), store.undecodable()
     apply_notes(stored)
     # What asking a gate can change, and the agent could not learn again by itself.
     wanted = [keys.STANDING, keys.FINISHED_JOBS, *(keys.MEMORY + spec.key for spec in config.passive())]
-    facts = {key: (stored.get(key), store.get(key)) for key in wanted if stored.get(key) != store.get(key)}
+    facts = {
+        key: (stored.get(key), store.get(key))
+        for key in wanted
+        # A fact that cannot be decoded must stay in place, so that the next reader reports it too.
+        if key not in unreadable and stored.get(key) != store.get(key)
+    }
     check, finding = (first.check, first.finding) if first else ("", None)
     note = Note(
         at=time.time(),
@@ -72,6 +76,8 @@ def leave_note(store: Store, config: Config, answer: Answer, job: str) -> None:
     )
     if note.denied or keys.FINISHED_JOBS in facts:
         _write(config.paths.state_dir, note)
+    if (store.get(keys.STANDING, Standing) or Standing()).is_unfit:
+        mark_unfit(config.paths.state_dir, lambda: True)
 
 
 def _write(state_dir: str, note: Note) -> None:

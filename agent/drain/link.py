@@ -25,8 +25,9 @@ from checks.contract.judging import encode, error_finding
 
 log = logging.getLogger(__name__)
 
-_WATCH_SECONDS = 0.25  # grace, silences and drills end with no event
-_LONGEST_SLEEP_SECONDS = 15.0  # and a result goes stale with none
+_WATCH_SECONDS = 0.25  # no event says that grace, a silence or a drill has ended
+_LONGEST_SLEEP_SECONDS = 15.0  # no event says that a result has gone stale
+_NOTES_SECONDS = 15.0  # a prolog that could not reach us may have drained the node
 
 
 class Step(Struct, frozen=True):
@@ -37,7 +38,7 @@ class Step(Struct, frozen=True):
 
 
 class Link:
-    """Until `follow` or `sync`, it only keeps the node's standing, as a command on its own needs."""
+    """It calls Slurm only after `follow` or during `sync`. Otherwise it just keeps the standing up to date."""
 
     def __init__(
         self, node: Node, monitor: Monitor, gates: Gates, standing: StoredStanding, notices: Notices
@@ -51,6 +52,7 @@ class Link:
         self._timer: asyncio.TimerHandle | None = None
         self._digests: tuple[Config | None, dict[str, tuple[frozenset[str], int]]] = (None, {})
         self._marked_unfit: bool | None = None
+        self._taken_notes: set[tuple[str, float]] = set()  # by path and time, since a note can be read twice
         self._quiet: set[str] = set()  # checks whose last result, if it comes again, can change nothing
         node.events.subscribe(kinds.Event, self._on_event)
         self._step()
@@ -63,7 +65,7 @@ class Link:
     def follow(self) -> None:
         """From now on, act unasked: validate the node when it owes that, and with `manage` call Slurm."""
         self._following = True
-        self._tasks.start(self._take_fallback_notes())
+        self._tasks.start(self._watch_fallback_notes())
         self._step(m.Look())
 
     def stop(self) -> None:
@@ -104,8 +106,10 @@ class Link:
                 self._step(m.Hooked())
             case kinds.HookCalled(name) if name != standing.name:
                 self._step(m.Hooked(name))
-            case kinds.JobEnded() if standing.episode:
-                self._step(m.JobFinished())
+            case kinds.JobEnded():
+                self._tasks.start(self.take_fallback_notes())
+                if standing.episode:
+                    self._step(m.JobFinished())
             case kinds.OperatorActed(action="clear"):
                 is_node = event.check == NODE and NODE not in self._monitor
                 self._step(m.Cleared(None if is_node else event.check))
@@ -180,16 +184,15 @@ class Link:
         seen = structs.replace(
             seen, may_call=seen.may_call and not self._calling, may_validate=not self._standing.validating
         )
-        restless = seen.slurm.manage and (seen.decision.objections or state.episode)
+        may_change_soon = seen.slurm.manage and (seen.decision.objections or state.episode)
         wait = min(
             controller.wake_at(state, seen, now) - now.uptime,
-            _WATCH_SECONDS if restless else _LONGEST_SLEEP_SECONDS,
+            _WATCH_SECONDS if may_change_soon else _LONGEST_SLEEP_SECONDS,
         )
         self._timer = asyncio.get_running_loop().call_later(max(wait, 0) + 0.001, self._step)
 
     def _mark_for_the_shell(self) -> None:
-        state = self._standing.current
-        unfit = bool(state.faults or state.owes_validate or state.repeat_offender or state.paused)
+        unfit = self._standing.current.is_unfit
         if self._node.store.writable and unfit != self._marked_unfit:
             self._marked_unfit = unfit
             self._tasks.start(
@@ -203,7 +206,7 @@ class Link:
         answer: m.News
         try:
             if isinstance(call, m.ReadNode):
-                await self._take_fallback_notes()
+                await self.take_fallback_notes()
             if isinstance(call, m.Update) and call.move == "reboot" and not await self._node.store.flush():
                 answer = m.RebootNotSaved()
             else:
@@ -217,26 +220,36 @@ class Link:
         for answers in self._syncs:
             answers.append(answer)
         self._calling = False
+        self._idle.set()  # before the step, so that a sync ends even if that fails
         self._step(answer)
-        self._idle.set()
 
     async def _validate(self) -> None:
-        """The controller hears the gate's answer as it does anyone else's."""
+        """The gate's answer reaches the controller as a `GateAnswered` event, whoever asked."""
         try:
             await self._gates.ask(VALIDATE, act=True)
         except Exception as error:
             self._step(m.Validated(error_finding(error, "gate")))
-        self._standing.validating = False
+        finally:
+            self._standing.validating = False
+            self._idle.set()
         self._step()
-        self._idle.set()
 
-    async def _take_fallback_notes(self) -> None:
+    async def _watch_fallback_notes(self) -> None:
+        while True:
+            await self.take_fallback_notes()
+            await asyncio.sleep(_NOTES_SECONDS)
+
+    async def take_fallback_notes(self) -> None:
+        """Record each denial once, and remove its note when the facts that `assemble` took from it are saved."""
         if not self._node.store.writable:
             return
         folder = self._node.config.paths.state_dir
         notes = await in_thread(fallback.read_notes, folder)
-        for note in notes.values():
+        new = [note for path, note in notes.items() if (path, note.at) not in self._taken_notes]
+        self._taken_notes.update((path, note.at) for path, note in notes.items())
+        for note in new:
             if note.denied:
+                self._marked_unfit = None  # the fallback may have written the mark
                 self._step(m.JobDenied(note.at))
                 self._node.events.publish(note.answer())
         if notes and await self._node.store.flush():

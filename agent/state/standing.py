@@ -1,4 +1,4 @@
-"""The node's standing with the scheduler. The drain controller writes it, and the gates read it."""
+"""The node's standing with Slurm. The drain controller writes it, and the gates read it."""
 
 from typing import Literal
 
@@ -58,9 +58,8 @@ class Episode(Struct, frozen=True):
     markers: tuple[str, ...] = ()  # every `CODE[REASON]` that has denied
     counted: bool = False  # toward REPEAT_OFFENDER
     rebooted: bool = False
-    resumed: bool = (
-        False  # someone returned the node while it owed `validate`, so it need not wait afterwards
-    )
+    # Someone returned the node while it owed `validate`, so it need not wait afterwards.
+    resumed: bool = False
 
 
 class Doubt(Struct, frozen=True):
@@ -91,7 +90,7 @@ class Standing(Struct, omit_defaults=True):
     worked: tuple[str, ...] = ()  # checks that have passed in this boot, with the config that they have now
     configs: dict[str, int] = {}  # a digest of each check's config
     unproven: dict[str, tuple[str, ...] | None] = {}  # changed checks yet to pass: what their first run found
-    closed: bool = False
+    closed: bool = False  # the gate denied when all checks last had results
 
     # Drains and reboots, until `healthctl clear node`.
     drains: tuple[Moment, ...] = ()
@@ -107,20 +106,23 @@ class Standing(Struct, omit_defaults=True):
     ours: bool = False  # it is out, and by our doing
     denied_at: tuple[float, ...] = ()  # when jobs were denied since the node last returned
     adopted: str = ""  # Slurm's reason that replaced ours
-    outlived: tuple[str, float | None] | None = (
-        None  # a reason of ours, and its time, that a return left behind
-    )
+    outlived: tuple[str, float | None] | None = None  # our reason and its time, if a return left it behind
     move: str = "leave"
     why: str = ""
     obstacle: Obstacle = ""
     unreachable: str = ""  # why the last call failed
 
     # When to act next, by uptime.
-    gist: str = ""  # of the gate when Slurm was last asked; a change is a reason to ask again
-    look_at: float = 0.0
+    gist: str = ""  # a summary of the gate at the last step; when it changes, Slurm is read again
+    look_at: float = 0.0  # a look is a reading of the node's state in Slurm
     look_wait: float = 0.0
     validate_at: float = 0.0
     validate_wait: float = 0.0
+
+    @property
+    def is_unfit(self) -> bool:
+        """Whether something stands against this very node, which the shell's guard must not excuse."""
+        return bool(self.faults or self.owes_validate or self.repeat_offender or self.paused)
 
 
 class _ReleasedEpisode(Struct):

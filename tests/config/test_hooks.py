@@ -1,12 +1,15 @@
 """The hooks against a real agent. tests/lab has them under real Slurm; here `scontrol` only keeps notes."""
 
+import asyncio
 import shutil
 import subprocess
 
 import pytest
 
+from agent.drain import fallback
+from agent.state.entries import Query
 from agent.state.store import Store
-from tests.node import HEALTHCTL, REPOSITORY
+from tests.node import HEALTHCTL, REPOSITORY, eventually
 from tests.plugins import Puppet
 from tests.share import Share
 
@@ -16,19 +19,23 @@ case $* in *show*) cat "${0%/*}/shown" ;; esac
 """
 
 
-def hook(node, name="prolog", shown="   State=IDLE\n", program=HEALTHCTL, **env):
-    """The exit code, and the reason that the node was drained with."""
+def run_hook(node, name="prolog", shown="   State=IDLE\n", program=HEALTHCTL, sinfo="#!/bin/sh\n", **env):
     node.write("bin/scontrol", SCONTROL).chmod(0o755)
-    node.write("bin/sinfo", "#!/bin/sh\n").chmod(0o755)
+    node.write("bin/sinfo", sinfo).chmod(0o755)
     node.write("bin/shown", shown)
-    calls = node.write("bin/calls", "")
+    node.write("bin/calls", "")
     env |= {"HEALTHCTL_SOCKET": node.socket, "HEALTHCTL_CONFIG": node.config, "HEALTHCTL_BIN": program}
     env |= {"PATH": node.root / "bin", "SLURMD_NODENAME": "n1", "SLURM_JOB_ID": "7"}
+    env["PYTHONPATH"] = node.env.get("PYTHONPATH", "")  # where the puppets are
     done = subprocess.run([REPOSITORY / f"config/slurm/{name}.sh"], env=env, capture_output=True, timeout=60)
-    assert done.returncode or not calls.read_text(), "a healthy node calls no Slurm command"
-    return done.returncode, calls.read_text().partition("update|NodeName=n1|State=DRAIN|Reason=")[2].rstrip(
-        "|\n"
-    )
+    return done.returncode
+
+
+def hook(node, *arguments, **options):
+    """The exit code, and the reason that the node was drained with."""
+    code, calls = run_hook(node, *arguments, **options), (node.root / "bin/calls").read_text()
+    assert code or not calls, "a healthy node calls no Slurm command"
+    return code, calls.partition("update|NodeName=n1|State=DRAIN|Reason=")[2].rstrip("|\n")
 
 
 def test_a_denial_drains_with_a_tame_reason_and_a_healthy_node_starts_no_python(node):
@@ -103,3 +110,78 @@ def test_a_requeued_job_that_the_fallback_admitted_is_not_finished_for_the_next_
     assert hook(node) == (0, "")
     node.serve().stop()
     assert Store(str(node.state_dir)).get("jobs")[1] == {}
+
+
+@pytest.mark.parametrize(
+    ("only_on", "applies"),
+    [
+        ('"other[01-72]"', False),
+        ('"n[01-72],n1x"', False),
+        ('"n[2-9,10]"', False),
+        ('"login*, N[0,1-3]"', True),
+        ('["other", "?1"]', True),
+        ('[\n  "other[1-2]", # not n1\n  "*[1]",\n]', True),
+        ('[\n  "other[1-2]", # not n1\n]', False),
+    ],
+)
+def test_the_shell_reads_only_the_files_for_this_node(node, only_on, applies):
+    node.write("etc/conf.d/canary.toml", f"only_on = {only_on}\n[agent]\nenforce = false")
+    assert hook(node, program="/no/healthctl")[0] == (0 if applies else 1)
+
+
+@pytest.mark.parametrize(("reason", "code"), [("hc: AGENT_DOWN: neither", 0), ("fan 3", 1)])
+def test_the_shells_second_count_lifts_only_its_own_drain(node, reason, code):
+    rows = [f"peer{n} main drained|{n}|hc: AGENT_DOWN" for n in (1, 2, 3)] + [f"n1 main draining|9|{reason}"]
+    listing = node.write("listing", "\n".join(rows))
+    node.write("bin/sleep", "#!/bin/sh\n").chmod(0o755)
+    sinfo = f'#!/bin/sh\ngrep -q DRAIN "${{0%/*}}/calls" && cat {listing}\n'
+    assert run_hook(node, sinfo=sinfo, program="/no/healthctl") == code
+    assert ("UNDRAIN" in (node.root / "bin/calls").read_text()) == (code == 0)
+    assert len(fallback.read_notes(str(node.state_dir))) == code, "a job that started was not denied"
+
+
+def denials_in_history(node):
+    return [
+        entry for entry in asyncio.run(Store(str(node.state_dir)).history(Query())) if entry.status == "deny"
+    ]
+
+
+def test_a_fault_that_the_fallback_saw_binds_the_shell_and_is_recorded_once(node):
+    puppet = Puppet(node, "p")
+    node.configure(puppet.table + f'[slurm]\nmanage = true\nnode = "n1"\nbin_dir = "{node.root}/bin"')
+    puppet.do("fail")
+    assert "PUPPET[BAD]" in hook(node)[1]
+    marked = (node.state_dir / "unfit").exists()
+    node.serve()
+    eventually(lambda: not fallback.read_notes(str(node.state_dir)))
+    node.stop()
+    assert (marked, len(denials_in_history(node))) == (True, 1)
+
+
+def test_a_running_agent_learns_of_a_prolog_that_did_not_reach_it(node):
+    node.serve()
+    node.write("state/fallback/shell-7.json", '{"at": 1, "job": "7"}')
+    hook(node, "epilog")
+    eventually(lambda: denials_in_history(node), 5)
+
+
+def test_a_clear_with_no_agent_is_not_undone_by_the_fallbacks_note(node):
+    puppet = Puppet(node, "p")
+    node.configure(puppet.table)
+    node.serve().stop()
+    puppet.do("latch once")
+    assert "PUPPET[LATCHED]" in hook(node)[1]
+    assert node.healthctl("clear", "p", "--why", "mended").returncode == 0
+    assert hook(node) == (0, "")
+
+
+def test_the_fallback_does_not_replace_a_standing_that_it_cannot_read(node):
+    async def spoil():
+        store = Store(str(node.state_dir), writable=True)
+        store.put("slurm/standing", {"owes_validate": ["in another shape"]})
+        await store.flush()
+
+    asyncio.run(spoil())
+    first = hook(node)
+    assert "STATE_UNREADABLE" in first[1]
+    assert hook(node) == first

@@ -15,7 +15,7 @@ from checks.readers.permissions import writable_by_others
 _SETTING = re.compile(r"^(\w+)(?:\[\d+\])? *= (.*)$", re.MULTILINE)
 _SECONDS = re.compile(r"[0-9]+(\.[0-9]*)?")
 _CURL_SECONDS = 20  # the prolog's default HEALTHCTL_TIMEOUT
-_SCONTROL_SECONDS = 24  # what the prolog allows for reading and draining the node
+_SCONTROL_SECONDS = 34  # what the prolog allows for the guard's count, and for reading and draining the node
 _BOOT_SECONDS = 600
 
 NO_PROLOG = fault(
