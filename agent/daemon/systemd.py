@@ -11,7 +11,7 @@ _KEPT = "healthctl-tcp-"
 
 
 class Systemd:
-    """Takes its variables out of the environment, so that no child speaks for us."""
+    """Takes its variables out of the environment, so that no child can notify systemd as us."""
 
     def __init__(self) -> None:
         self._address = os.environ.pop("NOTIFY_SOCKET", "")

@@ -1,4 +1,4 @@
-"""The node's standing with the scheduler, as one pure function. docs/slurm.md states the rules that it keeps.
+"""The node's standing with Slurm, as one pure function. docs/slurm.md states the rules that it keeps.
 
 `step` is called whenever the gate may have changed, when news comes, and at `wake_at`. It asks for one call
 to Slurm at a time, and changes the node's state only in the step that is told of a fresh reading.
