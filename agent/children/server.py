@@ -1,7 +1,6 @@
 """The fork server: a small process with one thread, in which a fork is safe and takes a millisecond."""
 
 import contextlib
-import ctypes
 import functools
 import gc
 import importlib
@@ -17,7 +16,6 @@ from agent.children import child_main, scope
 from agent.children.protocol import CHANNEL, MAX_DESCRIPTORS, Reply, Request
 
 _decode = msgspec.json.Decoder(Request).decode
-_libc_fork = ctypes.PyDLL(None, use_errno=True).fork  # PyDLL keeps the GIL across the call
 
 
 def serve() -> None:
@@ -76,7 +74,7 @@ def _start(control: socket.socket, children: dict[int, int]) -> bool:
     request = _decode(data)
     try:
         _preload(request.function)
-        pid = _fork(own_code=not request.function or request.function.startswith("checks."))
+        pid = os.fork()
         if pid == 0:
             child_main.main(descriptors, request.seconds)
         children[pid] = request.id
@@ -87,18 +85,6 @@ def _start(control: socket.socket, children: dict[int, int]) -> bool:
         os.close(descriptor)
     control.send(msgspec.json.encode(reply))
     return True
-
-
-def _fork(*, own_code: bool) -> int:
-    """Python's fork repairs the state of other threads and reseeds `random`, which doubles a child's cost.
-
-    This process has one thread, and our probes use no shared generator. Anyone else's code gets the repairs.
-    """
-    if not own_code:
-        return os.fork()
-    if (pid := int(_libc_fork())) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return pid
 
 
 @functools.cache

@@ -11,13 +11,13 @@ from agent.cli import adhoc
 from agent.config import files, reading
 from agent.config.boards import Choice
 from agent.config.build import Document, resolve
+from agent.config.hostlist import compress
 from agent.config.schema import PROLOG, Config
 from agent.config.specs import type_of
 from agent.display import lines
 from agent.display.lines import Line
 from agent.engine.configuration import build
 from agent.errors import UsageError
-from agent.hostlist import compress
 from agent.text import EXIT_CODES
 from agent.tools.snapshots import file
 from agent.tools.snapshots.replay import Replay, replay

@@ -2,7 +2,7 @@
 
 from fnmatch import fnmatchcase
 
-from agent import hostlist
+from agent.config import hostlist
 from agent.errors import UsageError
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from agent import hostlist
 from agent.children.group import ChildGroup
+from agent.config import hostlist
 from agent.config.schema import SlurmTable
 from agent.drain import guard, slurm
 from agent.drain import messages as m

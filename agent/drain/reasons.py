@@ -2,7 +2,7 @@
 
 import re
 
-from agent.brief import brief
+from agent.gates.brief import brief
 from agent.state.standing import NodeState, cause_of
 from agent.text import DRAIN_PREFIX, drain_reason
 from checks import Finding

@@ -14,13 +14,13 @@ from collections.abc import Callable
 
 from msgspec import Struct, field
 
-from agent.brief import brief
 from agent.children.group import ChildGroup
 from agent.config.schema import PROLOG, SlurmTable
 from agent.drain import jobs
 from agent.engine.node import Node
 from agent.errors import SlurmError
 from agent.events.kinds import FindingRaised, GateAnswered, JobHit
+from agent.gates.brief import brief
 from agent.tasks import Tasks
 from agent.text import one_line
 from checks import Finding

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from agent.brief import brief
 from agent.clock import Moment
 from agent.config.schema import PROLOG, VALIDATE, GateTable
 from agent.engine import exclusive
@@ -16,6 +15,7 @@ from agent.engine.node import Node
 from agent.engine.results import Latest, Record
 from agent.events.kinds import GateAnswered, JobAnnounced
 from agent.gates import burnin_lease, policy
+from agent.gates.brief import brief
 from agent.gates.grace import GraceFiles
 from agent.gates.holds import Holds
 from agent.gates.policy import CheckFindings, Decision, Objection

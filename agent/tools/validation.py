@@ -6,8 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from agent import hostlist
-from agent.config import credentials, files, fragment, presets, reading
+from agent.config import credentials, files, fragment, hostlist, presets, reading
 from agent.config.boards import Choice
 from agent.config.files import ConfigError
 from agent.config.reading import Document

@@ -61,7 +61,8 @@ def footprint(node):
     """Taken at rest: a child or a zombie that stays fails here."""
     agent = psutil.Process(node.agent.pid)
     series = sum(not line.startswith("#") for line in node.request("/metrics")[1].splitlines())
-    eventually(lambda: len(agent.children(recursive=True)) == 1 and agent.num_threads() == 1)
+    # The fork server, and beside the event loop the thread that writes the log.
+    eventually(lambda: len(agent.children(recursive=True)) == 1 and agent.num_threads() == 2)
     eventually(lambda: agent.status() == psutil.STATUS_SLEEPING)  # it has closed what its clients closed
     family = [agent, *agent.children()]
     files = [path for top in (node.state_dir, node.socket.parent) for path in top.rglob("*")]

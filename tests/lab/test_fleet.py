@@ -2,7 +2,7 @@
 
 import json
 
-from agent import hostlist
+from agent.config import hostlist
 
 
 def test_host_lists_and_partitions_mean_what_slurm_means(slurm):

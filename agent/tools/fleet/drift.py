@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
+from agent.config.hostlist import compress
 from agent.display.lines import Line
-from agent.hostlist import compress
 from checks import counted
 
 _TITLES = {"config": "config", "healthctl": "agent", "nvidia_driver": "NVIDIA driver"}

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
+from agent.config.hostlist import compress
 from agent.display import is_planned
 from agent.gates.policy import denies
-from agent.hostlist import compress
 from agent.reasons import MAINTENANCE
 from agent.state.silences import Silence
 from agent.tools.fleet import drift

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator, Mapping
 
 from msgspec import Struct
 
+from agent.config.hostlist import compress
 from agent.display import local_time
 from agent.display.lines import Line
-from agent.hostlist import compress
 from agent.record import verdict
 from agent.record.verdict import VERDICTS, Event
 from agent.tools.fleet.folding import Unreachable, unreachable

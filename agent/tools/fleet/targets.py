@@ -7,9 +7,8 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from agent import hostlist
 from agent.children.group import ChildGroup, run_alone
-from agent.config import files
+from agent.config import files, hostlist
 from agent.config.schema import SlurmTable
 from agent.config.tables import Tables
 from agent.drain import jobs, slurm

@@ -3,9 +3,8 @@ import os
 
 import pytest
 
-from agent import hostlist
 from agent.cli.adhoc import with_settings
-from agent.config import files
+from agent.config import files, hostlist
 from agent.engine import configuration
 from agent.errors import UsageError
 from agent.state import database, keys

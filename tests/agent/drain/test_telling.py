@@ -4,11 +4,11 @@ import random
 import pytest
 from msgspec import structs
 
-from agent.brief import brief
 from agent.config.schema import SlurmTable
 from agent.drain import jobs, telling
 from agent.errors import SlurmError
 from agent.events.kinds import FindingRaised
+from agent.gates.brief import brief
 from agent.text import drain_reason
 from checks.contract.findings import TIMEOUT
 from checks.vast.reasons import HUNG, NOT_MOUNTED

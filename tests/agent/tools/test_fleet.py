@@ -10,7 +10,7 @@ import trustme
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent import hostlist
+from agent.config import hostlist
 from agent.errors import UsageError
 from agent.gates.policy import Objection
 from agent.reasons import OWED, PAUSED

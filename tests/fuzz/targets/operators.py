@@ -3,12 +3,11 @@
 import argparse
 import contextlib
 
-from agent import hostlist
 from agent.cli import adhoc
 from agent.cli.arguments import duration
 from agent.cli.arguments import names as name_list
 from agent.cli.commands import burnin, report
-from agent.config import credentials, files, show
+from agent.config import credentials, files, hostlist, show
 from agent.config.schema import AgentTable
 from agent.engine import configuration
 from agent.errors import UsageError
