@@ -122,7 +122,8 @@ def _lags(run: Run) -> Iterator[Lag]:
             groups = grouped(like, lambda r: _conditions(r, run).slot) if figure in _HOST_COPIES else [like]
             for group in groups:
                 values = [(rank, value) for rank in group if (value := figures(rank).get(figure))]
-                median = statistics.median(value for _, value in values) if values else 0
+                # The upper one, or of two GPUs the slow one would lower what it is compared with.
+                median = statistics.median_high(value for _, value in values) if values else 0
                 for rank, value in values:
                     if (share := round(1 - value / median, 4)) >= _WARN_AT:
                         yield Lag(rank, figure, median, share, _unsure(rank, figure, run))

@@ -119,6 +119,11 @@ def test_a_gpu_warns_at_7_percent_and_fails_at_15_twice_running(speeds, status):
     assert named(verdict) == ([("SLOW", status, B)] if status else [])
 
 
+def test_of_two_gpus_the_slow_one_is_compared_with_the_other():
+    slow = run(gpu(), gpu(tflops=550))
+    assert named(judge(slow, slow)) == [("SLOW", "fail", B)]
+
+
 def test_two_slow_runs_must_show_the_same_gpu():
     assert judge(run(gpu(tflops=300), gpu(), gpu()), run(gpu(), gpu(tflops=300), gpu())).status == "warn"
 
