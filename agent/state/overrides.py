@@ -60,6 +60,8 @@ class Overrides(Struct):
     def take_in(self, later: "Overrides") -> None:
         """Add what operators did while this state was out of sight."""
         self.silences |= later.silences
+        narrow = {(s.check, s.reason, s.subject): s for s in (*self.narrow_silences, *later.narrow_silences)}
+        self.narrow_silences = list(narrow.values())
         self.drill = later.drill or self.drill
         if later.pause:
             self.pause, self.pause_when_idle = later.pause, later.pause_when_idle

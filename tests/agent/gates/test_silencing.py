@@ -92,3 +92,13 @@ def test_silencing_one_xid_does_not_hide_the_next(node):
     node.stop()
     (listed,) = json.loads(node.healthctl("silence", "--list", "--json").stdout)
     assert (listed["reason"], listed["why"]) == ("XID_ERROR[119]", "known")
+
+
+def test_a_silence_outlasts_a_state_folder_that_is_mounted_late(specs):
+    stored, meanwhile = Overrides(), Overrides()
+    silence(stored, specs["xid"], "48")
+    silence(stored, specs["xid"], "119", GPU0, seconds=600)
+    silence(meanwhile, specs["xid"], "119", GPU0)
+    silence(meanwhile, specs["xid"], "119", GPU1)
+    stored.take_in(meanwhile)
+    assert (hidden(stored), hidden(stored, after=60)) == ([True] * 3, [False] * 3)
