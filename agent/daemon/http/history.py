@@ -11,9 +11,11 @@ from typing import Any
 from msgspec import structs
 
 from agent.clock import iso
+from agent.config import secrets
+from agent.config.schema import Config
+from agent.engine.node import Node
 from agent.errors import UsageError
-from agent.state.entries import KINDS, Query
-from agent.state.store import Store
+from agent.state.entries import KINDS, HistoryEntry, Query
 
 MOST = 1000
 _PARAMETERS = ("check", "job", "kind", "since", "limit", "before")
@@ -23,8 +25,8 @@ _IDLE_SHARE = 4  # after a read, the next waits this many times as long
 class HistoryPages:
     """One read at a time, with rests between: a flood of requests must not keep a fault from being saved."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, node: Node) -> None:
+        self._node, self._store = node, node.store
         self._turn = asyncio.Lock()
         self._rested_at = 0.0
 
@@ -36,12 +38,23 @@ class HistoryPages:
             began = time.monotonic()
             entries, older = await self._store.history_page(query)
             self._rested_at = time.monotonic() + min(1, _IDLE_SHARE * (time.monotonic() - began))
+        entries = without_secrets(entries, self._node.config)
         return {
             "schema": 1,
             "node": os.uname().nodename,
             "events": [structs.asdict(entry) | {"at": iso(entry.at)} for entry in entries],
             "older": older and "{}.{}".format(*older),
         }
+
+
+def without_secrets(entries: list[HistoryEntry], config: Config) -> list[HistoryEntry]:
+    """Release 0.1.0 recorded findings with their passwords, and its history is still there."""
+    checks = {entry.check for entry in entries} & config.checks.keys()
+    scrubbers = {name: secrets.of_check(config.checks[name].settings) for name in checks}
+    return [
+        structs.replace(entry, text=scrub(entry.text)) if (scrub := scrubbers.get(entry.check)) else entry
+        for entry in entries
+    ]
 
 
 def parse(parameters: Mapping[str, str]) -> Query:

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from agent import __version__
 from agent.clock import iso
+from agent.daemon.http.history import without_secrets
 from agent.display import WAIVERS, is_planned
 from agent.engine.node import Node
 from agent.engine.results import Report, Result
@@ -95,7 +96,8 @@ class Page:
         self._kept_until = 0.0
 
     async def _read_history(self) -> None:
-        self._events = await self._node.store.history(Query(limit=_EVENTS_SHOWN))
+        events = await self._node.store.history(Query(limit=_EVENTS_SHOWN))
+        self._events = without_secrets(events, self._node.config)
 
     def _notes(self) -> dict[str, str]:
         notes = dict.fromkeys(self._reports.observed(), "Only observed: it never denies.")

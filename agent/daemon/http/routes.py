@@ -74,7 +74,7 @@ class Routes:
             for kind in (metrics.TEXT, metrics.OPENMETRICS)
         }
         self._page = page.Page(parts.node, parts.gates, parts.reports, tasks)
-        self._history_pages = HistoryPages(parts.node.store)
+        self._history_pages = HistoryPages(parts.node)
         self.reading: dict[str, Handler] = {
             "/": self._status_page,
             "/gate/": self._gate,

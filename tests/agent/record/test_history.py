@@ -7,10 +7,12 @@ import time
 import pytest
 
 from agent.daemon.http.history import HistoryPages
+from agent.daemon.http.page import Page
 from agent.errors import UsageError
 from agent.record.jobs import RunningJobs
 from agent.state import database, entries
 from agent.state.entries import HistoryEntry, Query
+from agent.tasks import Tasks
 from checks.vast.reasons import HUNG
 from tests.agent.record.scene import BROKEN, CHECKS, GPU0, GPU1, play, xid
 from tests.node import eventually
@@ -140,7 +142,7 @@ def test_pages_give_every_entry_once_and_in_order(node):
             scene.result(xid(number))
             scene.epilog(str(number))
         whole = [(e.kind, e.name, e.job, e.text) for e in await scene.history(kinds=("job", "finding"))]
-        pages, paged, asked = HistoryPages(scene.store), [], {"kind": "job,finding", "limit": "4"}
+        pages, paged, asked = HistoryPages(scene.node), [], {"kind": "job,finding", "limit": "4"}
         while asked:
             page = await pages.page(asked)
             paged[:0] = [(e["kind"], e["name"], e["job"], e["text"]) for e in page["events"]]
@@ -164,6 +166,21 @@ def test_pages_give_every_entry_once_and_in_order(node):
         ]:
             with pytest.raises(UsageError, match=name):
                 await pages.page({name: value})
+
+    play(node, story)
+
+
+def test_a_password_that_an_earlier_release_recorded_does_not_reach_tcp(node):
+    node.configure('[checks.bmc]\ntype = "command"\ncommand = ["ipmitool", "-P", "hunter2", "sdr"]')
+
+    async def story(scene):
+        text, parts = "ipmitool -P hunter2 sdr is not in PATH", scene.parts
+        for kind in ("status", "gate", "slurm"):
+            scene.store.append(HistoryEntry(time.time(), kind, "bmc", "error", text, check="bmc"))
+        events = (await HistoryPages(scene.node).page({}))["events"]
+        assert [event["text"] for event in events] == ["ipmitool -P REDACTED sdr is not in PATH"] * 3
+        shown = await Page(scene.node, parts.gates, parts.reports, Tasks()).body()
+        assert (b"REDACTED" in shown, b"hunter2" in shown) == (True, False)
 
     play(node, story)
 
