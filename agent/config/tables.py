@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from agent.config.files import ConfigError
+from agent.config.secrets import SECRET_NAME
 
 S = TypeVar("S", bound=Struct)
 
@@ -22,7 +23,7 @@ _WORDS = {
 }
 _AT_THE_TOP = ("only_on", "preset")
 # A refusal reaches the TCP port, history and snapshots, so it does not quote these keys' values.
-_MAY_HOLD_A_SECRET = re.compile(r"(command|args|env|password|secret|token|key)$")
+_MAY_HOLD_A_SECRET = re.compile(r"(command|args|argv|arguments|env|key)$")
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -96,7 +97,7 @@ class Tables:
 def _reword(message: str, name: str, value: object, kind: object) -> str:
     if about_text := re.match(r"Expected `str` (?:matching regex|of length >= 1\b)", message):
         value = _at(value, message)
-    hidden = _MAY_HOLD_A_SECRET.search(name)
+    hidden = _MAY_HOLD_A_SECRET.search(name) or SECRET_NAME.search(name)
     shown = "what is written" if hidden else msgspec.json.encode(value).decode()[:80]
     if "matching regex '^/" in message and "\\u0000" not in shown:
         return f"{shown} must be absolute; start a path with /"

@@ -1,10 +1,12 @@
 import gzip
 import os
 
+import msgspec
 import pytest
 
 from agent.cli.adhoc import with_settings
 from agent.config import files, hostlist
+from agent.config.tables import Tables
 from agent.engine import configuration
 from agent.errors import UsageError
 from agent.state import database, keys
@@ -87,3 +89,9 @@ def test_a_saved_log_with_an_endless_line_is_refused(tmp_path, start):
     )
     with pytest.raises(saved_log.SavedLogError, match="line of more than 4 MiB"):
         list(saved_log.read(str(tmp_path / "log")))
+
+
+@pytest.mark.parametrize("key", ["password", "api_token", "passwd", "community", "API_KEY", "argv"])
+def test_a_refusal_does_not_quote_a_plugin_s_secret(key):
+    with pytest.raises(files.ConfigError, match="expected a string, not what is written"):
+        Tables({}).convert("checks.bmc", {key: 12345678}, msgspec.defstruct("Settings", [(key, str)]))
