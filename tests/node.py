@@ -42,6 +42,7 @@ class Node:
         self.env = {**os.environ, "HEALTHCTL_CONFIG": str(self.config)}
         self.agent = None
         self.port = 0
+        self.patience = 60  # seconds for one command
         self.boots = 0
         self.sequence = 0
         self.write("proc/self/mountinfo", "1 0 8:1 / / rw - ext4 /dev/sda1 rw\n")
@@ -82,14 +83,14 @@ class Node:
         os.write(self._kmsg, f"{priority},{self.sequence},{stamp},-;{text}\n".encode())
         self.sequence += 1
 
-    def healthctl(self, *arguments, stdin=None, timeout=60):
+    def healthctl(self, *arguments, stdin=None, timeout=None):
         done = subprocess.run(
             [HEALTHCTL, *map(str, arguments)],
             env=self.env,
             input=stdin or "",
             capture_output=True,
             text=True,
-            timeout=timeout,
+            timeout=timeout or self.patience,
         )
         assert "Traceback" not in done.stderr, done.stderr
         return done

@@ -17,14 +17,17 @@ def python(lab_work):
 
 def gloo(node, python, ranks, fault="- - -"):
     faults = REPOSITORY / "tests/standins/torch_faults"
+    # Not the node's root: a value of `env` is removed from findings, and they name logs below that.
+    notes = node.write("notes/.keep", "").parent
+    node.patience = 200  # beside the guests, importing PyTorch can take most of a minute
     return (
         f"backend = 'torch'\ntorch_backend = 'gloo'\npython = '{python}'\nranks = {ranks}\n"
-        f"env = {{ PYTHONPATH = '{faults}', TORCH_FAULT = '{fault}', TORCH_NOTES = '{node.root}' }}\n"
+        f"env = {{ PYTHONPATH = '{faults}', TORCH_FAULT = '{fault}', TORCH_NOTES = '{notes}' }}\n"
     )
 
 
 def ranks_left(node):
-    pids = [int(file.stem) for file in node.root.glob("*.pid")]
+    pids = [int(file.stem) for file in node.root.glob("notes/*.pid")]
     assert pids
     return list(filter(inspect, pids))
 
@@ -43,7 +46,7 @@ def matrix(request, python):
         ranks = 3 if (stage, fault) == ("PROCESS_GROUP", "late") else 2
         limits = "startup_timeout_seconds = 25\nstall_timeout_seconds = 8"
         return gloo(node, python, ranks, f"{victim(stage)} {stage} {fault}") + limits, (
-            node.root / "struck"
+            node.root / "notes/struck"
         ).exists
 
     with started(request, arrange) as results:

@@ -14,6 +14,7 @@ def python(lab_work):
 
 
 def on_cpus(node, python, fault="- - -", more=""):
+    node.patience = 200  # beside the guests, importing PyTorch can take most of a minute
     faults = REPOSITORY / "tests/standins/torch_faults"
     return run(
         node,
