@@ -42,8 +42,9 @@ test-gpu: $(VENV)/.test  ## The GPU checks on this machine's own GPUs, which mus
 bench: $(VENV)/.test  ## The figures of docs/performance.md, beside the peers; as root, on an idle machine
 	benchmarks/run $(BIN)/python
 
-docs: $(VENV)/.run  ## Write the page that comes from the checks' own tables
+docs: $(VENV)/.run  ## Write the pages that come from the checks' tables and the commands' help
 	$(BIN)/healthctl explain --markdown >docs/reasons.md
+	$(BIN)/python -m agent.cli.manual markdown >docs/commands.md
 
 dashboards: $(VENV)/.dashboards  ## Write config/grafana/dashboards/; needs Python 3.11
 	$(BIN)/python -m dashboards

@@ -1,11 +1,11 @@
 """The `healthctl` command. Each module in `agent.cli.commands` is a subcommand, imported only when used."""
 
-import argparse
-import importlib
 import os
 import sys
 
-from agent import __version__, display
+from agent import display
+from agent.cli.commands import NAMES
+from agent.cli.parser import build
 from agent.errors import UsageError
 
 TYPE_CHECKING = False
@@ -16,26 +16,8 @@ ERROR = 3  # never argparse's 2, which here means that the node is unfit
 INTERRUPTED = 130
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> "NoReturn":
-        raise UsageError(f"{message}; see {self.prog} --help")
-
-
 def run(argv: list[str]) -> int:
-    parser = _Parser(prog="healthctl", description="May a job start on this node?", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"healthctl {__version__}")
-    parser.add_argument("--config", metavar="FILE", help=argparse.SUPPRESS)
-    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
-    files = os.listdir(os.path.join(os.path.dirname(__file__), "commands"))
-    names = sorted(file[:-3] for file in files if file.endswith(".py") and file[0] != "_")
-    for name in [argv[0]] if argv and argv[0] in names else names:
-        command = importlib.import_module(f"agent.cli.commands.{name}")
-        text = command.__doc__ or ""
-        subparser = subparsers.add_parser(
-            name, help=text.partition("\n")[0], description=text, allow_abbrev=False
-        )
-        subparser.set_defaults(run=command.run)
-        command.add_arguments(subparser)
+    parser = build(argv[:1] if argv and argv[0] in NAMES else NAMES)
     arguments = parser.parse_args(argv)
     if arguments.command is None:
         parser.print_help(sys.stderr)

@@ -10,7 +10,10 @@ _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--config", metavar="FILE", default=argparse.SUPPRESS, help="instead of /etc/healthctl/config.toml"
+        "--config",
+        metavar="FILE",
+        default=argparse.SUPPRESS,
+        help="the config file (default: /etc/healthctl/config.toml)",
     )
 
 

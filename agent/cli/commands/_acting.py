@@ -17,7 +17,12 @@ if TYPE_CHECKING:
 
 def add_why(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
     parser.add_argument(
-        "--why", type=unicode, metavar="TEXT", default="", required=required, help="kept in history"
+        "--why",
+        type=unicode,
+        metavar="TEXT",
+        default="",
+        required=required,
+        help="your reason, which is kept in the history",
     )
     add_json(parser)
     add_config(parser)

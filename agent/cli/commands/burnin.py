@@ -1,8 +1,14 @@
-"""Run the acceptance sequence on this idle node, keeping other jobs off meanwhile.
+"""Run load tests on this idle node, and keep other jobs off.
 
 The stages are passive, all_reduce, all_reduce_ib, dcgm, compute, nvme_fio, nvme_selftest, storage_bench,
 one for each other active check in the config, and passive_after. Exit code: 0 pass, 1 warn or partial,
 2 fail, 3 a needed stage gave no verdict, 130 interrupted.
+
+Examples:
+    # See which stages this node would run
+    healthctl burnin --list
+    # Run two stages five times
+    healthctl burnin --only dcgm,nvme_fio --repeat 5 --output /var/tmp
 """
 
 import argparse

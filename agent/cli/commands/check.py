@@ -1,7 +1,22 @@
-"""Run checks now (default: all passive ones).
+"""Run checks now, and show their results.
 
-They run through the agent if it is reachable, and in this process if it is not or if any flag below but
---json is given. Exit code: 0 pass or skip, 1 warn, 2 fail, 3 error.
+With no CHECK it runs all passive checks, which are safe beside jobs. An active check, such as all_reduce, puts
+load on the hardware and runs only if you name it.
+
+The agent runs the checks if it answers. If it does not, or with any option but --json, this command runs them
+itself.
+
+Exit code: 0 pass or skip, 1 warn, 2 fail, 3 error (a check could not run).
+
+Examples:
+    # Run all passive checks
+    healthctl check
+    # Check one NFS mount, with no config
+    healthctl check vast --set path=/data
+    # Look for GPU faults in a saved kernel log
+    healthctl check xid --log /var/log/kern.log
+    # See what a new config would say of saved snapshots
+    healthctl check --config new.toml --replay snapshots/*.json
 """
 
 import argparse
@@ -13,32 +28,38 @@ from agent.tools import client
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("names", nargs="*", metavar="NAME", help="a check's name or type")
+    parser.add_argument(
+        "names", nargs="*", metavar="CHECK", help="a check's name or type; healthctl explain lists the types"
+    )
     add_json(parser)
     add_config(parser)
-    parser.add_argument("--local", action="store_true", help="do not ask the agent")
+    parser.add_argument(
+        "--local", action="store_true", help="run the checks in this process, without the agent"
+    )
     parser.add_argument(
         "--set",
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="a setting of the named check; the value is TOML, or else a string",
+        help="change a setting of CHECK for this run; VALUE is TOML or plain text",
     )
-    parser.add_argument("--budget", type=duration, metavar="SECONDS", help="the deadline of the whole run")
+    parser.add_argument(
+        "--budget", type=duration, metavar="TIME", help="the time limit for the whole run, such as 30s"
+    )
     # Several are taken only to be refused, or all but the last would pass unread.
     parser.add_argument(
         "--log",
         nargs="+",
         action="extend",
         metavar="FILE",
-        help="judge one saved kernel log (- for standard input)",
+        help="read one saved kernel log in place of this node's (- for standard input)",
     )
     parser.add_argument(
         "--replay",
         nargs="+",
         action="extend",
         metavar="FILE",
-        help="judge snapshots again, under --config or else their own, and probe nothing",
+        help="check saved snapshots in place of this node, with their own config or --config",
     )
 
 

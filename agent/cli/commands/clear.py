@@ -1,6 +1,14 @@
-"""Make a check forget a fault or a missing part, once it has been dealt with.
+"""Forget a fault or a missing part, after the repair.
 
-The check then looks again, so what the hardware still reports stays. Exit code: 0, or 2 if it still fails.
+The check then runs again, so a fault that the hardware still reports stays.
+
+Exit code: 0, or 2 if the check still fails.
+
+Examples:
+    # Forget the Xid errors of one GPU
+    healthctl clear xid --subject 0009:06:00.0 --why "GPU replaced"
+    # Reset the node's count of drains, which ends REPEAT_OFFENDER
+    healthctl clear node --why "tray replaced"
 """
 
 import argparse
@@ -12,10 +20,13 @@ from agent.errors import UsageError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "check", type=unicode, metavar="CHECK", help="a check, or node for the node's count of drains"
+        "check",
+        type=unicode,
+        metavar="CHECK",
+        help="a check's name, or the word node for the node's count of drains",
     )
     parser.add_argument(
-        "--subject", type=unicode, metavar="SUBJECT", help="only this one, such as a PCI address"
+        "--subject", type=unicode, metavar="PART", help="only this part, such as a GPU's PCI address"
     )
     add_why(parser, required=True)
 

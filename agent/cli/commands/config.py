@@ -1,4 +1,15 @@
-"""Check the config, or show it as the agent would use it."""
+"""Check the config for mistakes, or show it.
+
+Exit code: 0, or 3 if the config is not valid.
+
+Examples:
+    # Check this node's config before a reload
+    healthctl config validate
+    # Check a new config for a whole fleet, on any machine
+    healthctl config validate new/config.toml --node 'gpu[001-072],login1'
+    # See the settings that the agent would use
+    healthctl config show
+"""
 
 import argparse
 import os
@@ -10,23 +21,25 @@ from agent.errors import UsageError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "action", choices=["validate", "show"], help="show prints every key, defaults included"
+        "action",
+        choices=["validate", "show"],
+        help="validate looks for mistakes; show prints every key, defaults included",
     )
     # Not nargs="?", with which argparse before Python 3.12 refuses a file that follows a flag.
     parser.add_argument("file", metavar="[FILE]", help="the same as --config").required = False
     parser.add_argument(
         "--content-only",
         action="store_true",
-        help="look at nothing but the text: not who owns it, the token, the certificate or the hardware",
+        help="check only the text, and not file owners, the token, the certificate or the hardware",
     )
     parser.add_argument(
-        "--fragment", action="store_true", help="FILE is one file for conf.d; judge it alone, by its content"
+        "--fragment", action="store_true", help="FILE is one file for conf.d; check only its text"
     )
     parser.add_argument(
-        "--node", metavar="HOSTLIST", help="as each of these nodes would see it; implies --content-only"
+        "--node", metavar="HOSTLIST", help="read the config as these nodes would; implies --content-only"
     )
     parser.add_argument(
-        "--preset", metavar="NAME", help='what preset = "auto" would pick there; implies --content-only'
+        "--preset", metavar="NAME", help='the preset to assume for preset = "auto"; implies --content-only'
     )
     add_json(parser)
     add_config(parser)

@@ -1,6 +1,14 @@
-"""Say what the processes of a hung job are doing, beside this node's recent findings.
+"""Show what the processes of a hung job are doing.
 
-It reads /proc and sends no signal, so the job is not disturbed. Exit code: 0, or 3 if there is no such process.
+It also lists this node's recent findings. It only reads /proc, so the job is not disturbed.
+
+Exit code: 0, or 3 if there is no such process.
+
+Examples:
+    # Look at a job's processes on this node
+    healthctl diagnose --job 4211
+    # Watch two processes for five seconds
+    healthctl diagnose 3032 3033 --watch 5s
 """
 
 import argparse
@@ -27,9 +35,15 @@ _UNWELL = ("warn", "error", "fail")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("pids", nargs="*", type=int, metavar="PID", help="the processes to look at")
     parser.add_argument("--job", metavar="ID", help="all of this Slurm job's processes on this node")
-    parser.add_argument("--watch", type=duration, default=1, metavar="TIME", help="for how long (default 1s)")
     parser.add_argument(
-        "--since", type=duration, default=86400, metavar="TIME", help="findings this far back (default 1d)"
+        "--watch", type=duration, default=1, metavar="TIME", help="how long to watch them (default: 1s)"
+    )
+    parser.add_argument(
+        "--since",
+        type=duration,
+        default=86400,
+        metavar="TIME",
+        help="list findings this far back (default: 1d)",
     )
     add_json(parser)
     add_config(parser)

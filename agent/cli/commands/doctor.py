@@ -1,6 +1,13 @@
-"""Examine the installation: config, permissions, units, the agent and its mounts, validate, and Slurm.
+"""Check that healthctl is installed correctly.
 
-It changes nothing and loads no hardware. Exit code: 0 sound, 1 worth a look, 2 broken, 3 could not tell.
+It looks at the config, file permissions, the systemd units, the agent and its mounts, the validate gate and
+Slurm. It changes nothing and runs no load.
+
+Exit code: 0 all is well, 1 a warning, 2 something is broken, 3 could not tell.
+
+Examples:
+    # After an installation or an upgrade, as root
+    healthctl doctor
 """
 
 import argparse
@@ -13,7 +20,11 @@ from agent.text import EXIT_CODES, printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--timeout", type=duration, default=12, metavar="SECONDS", help="for each topic (default 12)"
+        "--timeout",
+        type=duration,
+        default=12,
+        metavar="TIME",
+        help="the time limit for each topic (default: 12s)",
     )
     add_json(parser)
     add_config(parser)

@@ -1,4 +1,14 @@
-"""Close the gates with a labelled fake failure, to prove drain, alert and return."""
+"""Fake a failure, to test draining and alerts.
+
+Every gate denies with MAINTENANCE[DRILL] until the time is up. Watch that Slurm drains the node, that the alert
+arrives and that the node returns.
+
+Examples:
+    # Fail for five minutes
+    healthctl drill --for 5m --why "testing the alerts"
+    # End it early
+    healthctl drill --stop
+"""
 
 import argparse
 
@@ -8,7 +18,9 @@ from agent.cli.commands._acting import act, add_why
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     term = parser.add_mutually_exclusive_group(required=True)
-    term.add_argument("--for", dest="seconds", type=duration, default=0, metavar="TIME", help="such as 2m")
+    term.add_argument(
+        "--for", dest="seconds", type=duration, default=0, metavar="TIME", help="how long, such as 2m"
+    )
     term.add_argument("--stop", action="store_true", help="end the drill now")
     add_why(parser)
 

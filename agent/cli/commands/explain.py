@@ -1,6 +1,12 @@
-"""Say what a reason means and what to do about it.
+"""Say what a reason means, and what to do about it.
 
-Takes a check, a code, a reason or a whole drain reason as Slurm shows it. With none, lists the checks.
+Give it a reason, a code, a check, or a whole drain reason as Slurm shows it. With none, it lists the checks.
+
+Examples:
+    # Look up one reason
+    healthctl explain 'XID_ERROR[79]'
+    # List all that a check can report
+    healthctl explain vast
 """
 
 import argparse
@@ -10,7 +16,9 @@ from agent.cli.arguments import add_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("words", nargs="*", metavar="WHAT", help="such as vast, HUNG or 'XID_ERROR[79]'")
+    parser.add_argument(
+        "words", nargs="*", metavar="WHAT", help="what to look up, such as vast, HUNG or 'XID_ERROR[79]'"
+    )
     add_json(parser)
     parser.add_argument("--markdown", action="store_true", help="print the reference page of all reasons")
 

@@ -1,10 +1,18 @@
-"""Ask many nodes' agents, and show a node-by-check grid with identical findings folded together.
+"""Show the results of many nodes in one table.
 
-It reads their latest results over TCP and starts no probe.
-Exit code, for the worst node: 0 pass or skip, 1 warn, 2 fail, 3 error or unreachable.
+It reads each agent's latest results over TCP, and runs no check. A finding that many nodes share is shown once.
+With --job or --since it reads the agents' history instead.
 
-With --job or --since it reads their history instead. --job exits with 0 if the job was clean, 1 for a warning,
-2 for a failure under it and 3 if some node cannot tell. --since exits with 0, or 3 if a node is unreachable.
+Exit code, for the worst node: 0 pass or skip, 1 warn, 2 fail, 3 error or unreachable. With --job: 0 the job met
+no fault, 1 a warning, 2 a failure, 3 some node cannot tell. With --since: 0, or 3 if a node is unreachable.
+
+Examples:
+    # Look at one rack
+    healthctl fleet 'gpu[001-072]'
+    # Find out whether a hardware fault hit a job
+    healthctl fleet --job 4211
+    # List the nodes of a partition that failed most in 30 days
+    healthctl fleet -p gpu --since 30d
 """
 
 import argparse
@@ -34,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "hosts",
         nargs="*",
         metavar="HOSTLIST",
-        help="such as gpu[001-072] or HOST:PORT (default: the job's nodes, or all for --since)",
+        help="the nodes, such as gpu[001-072] or HOST:PORT (default: the job's, or all with --since)",
     )
     parser.add_argument("-p", "--partition", metavar="NAME", help="every node of this Slurm partition")
     past = parser.add_mutually_exclusive_group()
@@ -43,16 +51,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--since",
         type=duration,
         metavar="TIME",
-        help="rank the nodes by their hardware drains, such as in 30d",
+        help="rank the nodes by their drains for hardware faults in this time, such as 30d",
     )
-    parser.add_argument("--gate", default="prolog", metavar="NAME", help="the gate to show (default prolog)")
-    parser.add_argument("--port", type=int, help="the agents' port (default: that of agent.listen here)")
+    parser.add_argument("--gate", default="prolog", metavar="GATE", help="the gate to show (default: prolog)")
     parser.add_argument(
-        "--timeout", type=duration, default=5, metavar="SECONDS", help="for each node (default 5)"
+        "--port", type=int, help="the agents' port (default: the one in this machine's config)"
     )
-    parser.add_argument("--tls", action="store_true", help="use HTTPS, trusting the system's authorities")
-    parser.add_argument("--ca-file", metavar="FILE", help="use HTTPS, trusting this authority")
-    parser.add_argument("--token-file", metavar="FILE", help="send this file's bearer token")
+    parser.add_argument(
+        "--timeout",
+        type=duration,
+        default=5,
+        metavar="TIME",
+        help="how long to wait for each node (default: 5s)",
+    )
+    parser.add_argument("--tls", action="store_true", help="use HTTPS, with the system's CA certificates")
+    parser.add_argument("--ca-file", metavar="FILE", help="use HTTPS, with this CA certificate")
+    parser.add_argument("--token-file", metavar="FILE", help="send the bearer token that is in this file")
     add_json(parser)
     add_config(parser)
 

@@ -1,6 +1,15 @@
-"""Ask a gate whether a job may start, running its active checks if it has any.
+"""Ask whether a job may start on this node.
+
+A gate turns the checks' results into admit or deny. The prolog gate is the one that Slurm asks before each job.
+The validate gate also runs the active checks, which put load on the hardware and can take minutes.
 
 Exit code: 0 admit, 2 deny, 3 no answer.
+
+Examples:
+    # Ask what Slurm's prolog would be told
+    healthctl gate prolog
+    # Test an idle node after a repair
+    healthctl gate validate
 """
 
 import argparse
@@ -19,12 +28,14 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME", help="prolog, validate or one of the site's own")
+    parser.add_argument("name", metavar="GATE", help="prolog, validate or a gate from your config")
     parser.add_argument(
-        "--local", action="store_true", help="need no agent: the same policy, on the stored state"
+        "--local",
+        action="store_true",
+        help="decide without the agent, by the same rules and the stored state",
     )
     parser.add_argument(
-        "--job", metavar="ID", default=own_job(), help="the job that asks (default: SLURM_JOB_ID)"
+        "--job", metavar="ID", default=own_job(), help="the job to ask for (default: $SLURM_JOB_ID)"
     )
     add_json(parser)
     add_config(parser)

@@ -1,6 +1,15 @@
-"""Show findings raised and gone, gate denials, drains and operators' actions, oldest first.
+"""Show what happened on this node, oldest first.
 
-With --job, show that job's start and end and what happened under it, and say whether it was the hardware.
+It lists findings as they came and went, gate denials, drains and operators' actions. With --job it shows what
+happened while that job ran, and says whether the hardware was at fault.
+
+Examples:
+    # See the last two hours
+    healthctl history --since 2h
+    # List the drains for hardware faults
+    healthctl history --kind drain
+    # Find out whether this node made a job fail
+    healthctl history --job 4211
 """
 
 import argparse
@@ -24,17 +33,19 @@ _JOBS_SHOWN = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--check", type=unicode, metavar="NAME", help="only this check's")
+    parser.add_argument("--check", type=unicode, metavar="CHECK", help="only the events of this check")
     parser.add_argument("--since", type=duration, metavar="TIME", help="only this far back, such as 2h")
-    parser.add_argument("--job", type=unicode, metavar="ID", help="only this Slurm job's")
+    parser.add_argument("--job", type=unicode, metavar="ID", help="only the events of this Slurm job")
     parser.add_argument(
         "--kind",
         type=names,
         default=[],
         metavar="KIND,...",
-        help="only these: status, finding, gate, slurm, drain, operator, agent, or job for starts and ends",
+        help="only these kinds: status, finding, gate, slurm, drain, operator, agent, job",
     )
-    parser.add_argument("--limit", type=int, default=200, metavar="N", help="the newest N (default 200)")
+    parser.add_argument(
+        "--limit", type=int, default=200, metavar="N", help="only the newest N events (default: 200)"
+    )
     add_json(parser)
     add_config(parser)
 

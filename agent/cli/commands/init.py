@@ -1,9 +1,15 @@
-"""Look at this healthy node and print a config for its kind.
+"""Print a config that fits this healthy node.
 
-The config is tried here before it is printed. Nothing is written, and no load is run. Exit code: 0 if it
-passes or only warns, 2 if it fails here, 3 if a part of the node could not be checked.
+It looks at the hardware, and tries the config here before it prints it. It changes nothing and runs no load.
+With --from-nhc it translates a config of LBNL Node Health Check (NHC) instead.
 
-With --from-nhc it looks at no node, and translates a config of LBNL Node Health Check instead.
+Exit code: 0 the config passes here or only warns, 2 it fails here, 3 a part of the node could not be checked.
+
+Examples:
+    # Write a config for all nodes like this one
+    healthctl init >node.toml
+    # Translate an NHC config
+    healthctl init --from-nhc /etc/nhc/nhc.conf --output new/conf.d
 """
 
 import argparse
@@ -19,13 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--budget",
         type=duration,
         default=15.0,
-        metavar="SECONDS",
-        help="how long to wait for a slow device or share (default 15)",
+        metavar="TIME",
+        help="how long to wait for a slow device or share (default: 15s)",
     )
-    parser.add_argument("--from-nhc", metavar="FILE", help="translate this nhc.conf, which is never run")
+    parser.add_argument("--from-nhc", metavar="FILE", help="translate this nhc.conf; nothing in it is run")
     parser.add_argument(
         "--output",
-        metavar="FOLDER",
+        metavar="DIR",
         help="with --from-nhc: write files for conf.d here, one for each host mask",
     )
     add_config(parser)

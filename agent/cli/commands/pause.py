@@ -1,7 +1,14 @@
-"""Take the maintenance lease, for a GPU reset or a driver upgrade.
+"""Stop checks and keep new jobs off, for maintenance.
 
-Waits for running probes, starts no new ones and closes the gates; the kernel log is still read. It outlasts a
-reboot, and ends with the validate gate, at healthctl resume or when its time is up.
+Use it before a GPU reset or a driver upgrade. It waits for running checks to end, and every gate denies. The
+kernel log is still read. A pause lasts across a reboot. It ends with healthctl resume or when its time is up,
+and the node must then pass the validate gate.
+
+Examples:
+    # Pause now
+    healthctl pause --for 1h --why "driver upgrade"
+    # Let the running jobs end first
+    healthctl pause --for 30m --when-idle
 """
 
 import argparse
@@ -12,12 +19,12 @@ from agent.cli.commands._acting import act, add_why
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--for", dest="seconds", type=duration, required=True, metavar="TIME", help="such as 10m"
+        "--for", dest="seconds", type=duration, required=True, metavar="TIME", help="how long, such as 10m"
     )
     parser.add_argument(
         "--when-idle",
         action="store_true",
-        help="close the gates now, and wait for running jobs to end; TIME counts from then",
+        help="deny new jobs now, and wait for running jobs to end; TIME counts from then",
     )
     add_why(parser)
 

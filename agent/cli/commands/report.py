@@ -1,7 +1,11 @@
-"""Merge burn-in results into one table of nodes and stages, and mark the outliers.
+"""Merge burn-in results into one table, and mark the outliers.
 
 Where a node ran a stage more than once, the latest run counts. Exit code: that of the worst node, and 1
 for an outlier.
+
+Examples:
+    # Compare the nodes of two burn-in jobs, and write a web page
+    healthctl report burnin-1234 burnin-1240 --html rack7.html
 """
 
 import argparse

@@ -1,6 +1,10 @@
-"""End a pause, by way of the validate gate.
+"""End a pause, and test the node with the validate gate.
 
 Exit code: 0, or 2 if validate denies.
+
+Examples:
+    # After maintenance
+    healthctl resume --why "driver upgraded"
 """
 
 import argparse

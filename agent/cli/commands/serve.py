@@ -1,6 +1,12 @@
 """Run the agent in the foreground.
 
-SIGHUP reloads the config; SIGTERM and SIGINT stop it.
+On a node, systemd runs this as healthctl.service. SIGHUP reloads the config. SIGTERM or SIGINT stops the agent.
+
+Examples:
+    # Try it, with no config, GPU or root
+    healthctl serve
+    # Run it with a config of your own
+    healthctl serve --config test.toml
 """
 
 import argparse

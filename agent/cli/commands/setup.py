@@ -1,6 +1,13 @@
-"""Write the units, the Slurm hooks and a first, observe-only config.
+"""Install the systemd units, Slurm hooks and a first config.
 
-Run it again after an upgrade. It overwrites nothing that the site has edited, and starts nothing.
+That config only observes: it denies no job. Run this again after an upgrade. It overwrites no file that you
+have edited, and starts nothing.
+
+Examples:
+    # Install on this node, as root
+    healthctl setup
+    # Install into a node image
+    healthctl setup --root /srv/images/gpu
 """
 
 import argparse
@@ -14,7 +21,7 @@ from agent.text import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--root", metavar="DIR", default="/", help="write below this folder, such as an image"
+        "--root", metavar="DIR", default="/", help="write the files under this folder (default: /)"
     )
     add_json(parser)
 

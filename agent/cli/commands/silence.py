@@ -1,6 +1,15 @@
-"""Stop a check from denying for a while. It keeps running and reporting.
+"""Let jobs start for a while although a check fails.
 
-With --reason or --subject only those findings are silenced, and any other still closes the gates.
+The check still runs and reports. With --reason or --subject only those findings are silenced, and any other
+still denies jobs.
+
+Examples:
+    # Accept one known error on one GPU for two hours
+    healthctl silence xid --reason 119 --subject 0009:06:00.0 --for 2h
+    # See what is silenced
+    healthctl silence --list
+    # End all silences of a check
+    healthctl silence xid --stop
 """
 
 import argparse
@@ -23,11 +32,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "check", nargs="?", type=unicode, metavar="CHECK", help="the name of an enabled check"
     )
     term = parser.add_mutually_exclusive_group(required=True)
-    term.add_argument("--for", dest="seconds", type=duration, default=0, metavar="TIME", help="such as 2h")
-    term.add_argument("--stop", action="store_true", help="end this silence now, or all of the check's")
-    term.add_argument("--list", action="store_true", help="show the silences that are in force")
-    parser.add_argument("--reason", type=unicode, metavar="REASON", help="such as 119 or XID_ERROR[119]")
-    parser.add_argument("--subject", type=unicode, metavar="PART", help="such as a GPU's PCI address")
+    term.add_argument(
+        "--for", dest="seconds", type=duration, default=0, metavar="TIME", help="how long, such as 2h"
+    )
+    term.add_argument(
+        "--stop",
+        action="store_true",
+        help="end the check's silences; with --reason or --subject, only that one",
+    )
+    term.add_argument("--list", action="store_true", help="list the current silences")
+    parser.add_argument(
+        "--reason", type=unicode, metavar="REASON", help="only this reason, such as 119 or XID_ERROR[119]"
+    )
+    parser.add_argument(
+        "--subject", type=unicode, metavar="PART", help="only this part, such as a GPU's PCI address"
+    )
     add_why(parser)
 
 

@@ -1,7 +1,13 @@
-"""Bring the node's state in Slurm into line with its prolog gate, once.
+"""Drain or return this node in Slurm, as its checks require.
 
-This is the step that the agent takes by itself with [slurm] manage = true. Exit code: 0, or 3 if Slurm
-could not be asked.
+It follows the prolog gate, and takes one step. With manage = true under [slurm] in the config, the agent does
+this by itself.
+
+Exit code: 0, or 3 if Slurm could not be asked.
+
+Examples:
+    # Update the node's state in Slurm now
+    healthctl slurm sync
 """
 
 import argparse
@@ -15,7 +21,7 @@ from agent.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", choices=["sync"])
+    parser.add_argument("action", choices=["sync"], help="make Slurm's state of the node agree with the gate")
     add_json(parser)
     add_config(parser)
 

@@ -1,8 +1,14 @@
-"""Write one file for a hardware ticket: observations, findings, history, versions and config.
+"""Save this node's condition in one file, for a ticket.
 
-Secrets are removed. It comes from the agent if that is reachable, and else from checks run here.
-healthctl check --replay FILE judges it again, on any machine.
-With --ticket it prints one page for a vendor instead: the fault, its history and the part.
+The file holds what the checks saw, their findings, the history, versions and the config, with secrets removed.
+healthctl check --replay FILE reads it on any machine. The data comes from the agent if that answers; if not,
+this command runs the checks itself.
+
+Examples:
+    # Save the evidence before a reboot
+    healthctl snapshot -o /var/tmp --note "ticket 4711"
+    # Print one page for the hardware vendor
+    healthctl snapshot --ticket
 """
 
 import argparse
@@ -29,10 +35,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a file, a folder, or - for standard output (default: NODE-TIME.json here)",
     )
     parser.add_argument(
-        "--note", type=unicode, default="", metavar="TEXT", help="for whoever reads it, such as a ticket"
+        "--note",
+        type=unicode,
+        default="",
+        metavar="TEXT",
+        help="a note for the reader, such as a ticket number",
     )
-    parser.add_argument("--ticket", action="store_true", help="print one page of text for a vendor")
-    parser.add_argument("--local", action="store_true", help="do not ask the agent")
+    parser.add_argument(
+        "--ticket",
+        action="store_true",
+        help="print a page for the vendor instead: the fault, its history and the part",
+    )
+    parser.add_argument(
+        "--local", action="store_true", help="run the checks in this process, without the agent"
+    )
     add_config(parser)
 
 

@@ -1,6 +1,14 @@
-"""Show the agent's latest results, running nothing.
+"""Show the agent's latest results for this node.
+
+It runs no check, so it is safe at any time.
 
 Exit code: 0 pass or skip, 1 warn, 2 fail, 3 error or no agent.
+
+Examples:
+    # See what is wrong, and what to do about it
+    healthctl status
+    # The same for a script
+    healthctl status --json
 """
 
 import argparse
