@@ -120,6 +120,7 @@ def _from_use(node, loaded, healthctl):
     ask("burnin that warns", "burnin", "--skip", "all_reduce_ib", "--output", results, "--json")
     ask("report that lacks a node", "report", results, "--expect", "gpu002", "--json")
 
+    healthctl("check", "hbm")  # waits for the probe that follows a burn-in, which the next check could join
     loaded.tray.break_memory(1)
     node.log_kernel("EDAC MC0: 1 UE memory read error on CPU_SrcID#0_MC#0_Chan#0_DIMM#0")
     ask("check that fails", "check", "hbm", "--json")
