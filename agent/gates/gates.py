@@ -229,6 +229,8 @@ class Gates:
                 continue
             else:
                 findings = active_findings(latest, gate, now, ran or {})
+            if not findings:
+                continue
             silenced = silences.silenced(in_force, spec.name, findings)
             checks.append(
                 CheckFindings(spec.name, findings, self._grace.of(spec.key), spec.enforce, silenced)
