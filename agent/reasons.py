@@ -125,6 +125,37 @@ NO_REPORT = BURNIN.reason(
     status="error",
     scope="agent",
 )
+DRAINED = BURNIN.reason(
+    "DRAINED",
+    "Slurm has the node drained or down, so it starts no burn-in there.",
+    action="Run healthctl burnin on the node itself, or remove the cause and return the node to Slurm.",
+    status="error",
+    scope="agent",
+)
+QUEUED = BURNIN.reason(
+    "QUEUED",
+    "The node's burn-in is waiting in Slurm's queue, or is still running.",
+    action="Wait for that job, then run healthctl report again.",
+    status="error",
+    scope="agent",
+)
+VOID = BURNIN.reason(
+    "VOID",
+    "The result is from before a part was swapped, so it describes other hardware.",
+    action="Run the whole burn-in again, and then the node's tests across nodes.",
+    status="error",
+    scope="agent",
+)
+DIGEST_CHANGED = BURNIN.reason(
+    "DIGEST_CHANGED",
+    "The same calculation gave other bits than in an earlier round.",
+    action="Run no job here until it is explained: results may be silently wrong. Run healthctl check compute.",
+)
+SLOWED = BURNIN.reason(
+    "SLOWED",
+    "In two rounds in a row, a figure was over 15% worse than in the first rounds.",
+    action="Look at the part's temperature, power and links. If other nodes slowed too, look at what they share.",
+)
 OUTLIER = BURNIN.reason(
     "OUTLIER",
     "A measurement is far from that of the other nodes in the report.",

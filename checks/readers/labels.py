@@ -1,4 +1,4 @@
-"""What a vendor asks about a part: serial, part number, firmware and place. Read for a ticket, not at a probe."""
+"""What a vendor asks about a part: serial, part number, firmware and place. Not read at a probe."""
 
 import os
 from ctypes import Structure, c_ubyte, c_uint, sizeof
@@ -9,6 +9,7 @@ from checks import Step
 from checks.readers.nvme.controllers import list_controllers
 from checks.readers.nvml.readings import Failure
 from checks.readers.nvml.session import Device, initialise
+from checks.readers.rdma import list_devices
 from checks.readers.sysfs import attribute, entries
 
 _VPD_NAME, _VPD_READ_ONLY = 0x82, 0x90
@@ -28,6 +29,7 @@ class Label(Struct):
     slot: str = ""
     chassis: str = ""
     tray: str = ""
+    virtual: bool = False  # a network volume, a virtual function or the like, which is no part of the node
 
 
 class _Platform(Structure):
@@ -73,10 +75,19 @@ def read_others(step: Step, sysfs: str) -> list[Label]:
     """Drives and RDMA cards. A card itself answers for its VPD, so this can block."""
     step("drives")
     labels = [
-        Label("NVMe drive", each.address, each.name, each.model, each.serial, firmware=each.firmware)
+        Label(
+            "NVMe drive",
+            each.address,
+            each.name,
+            each.model,
+            each.serial,
+            firmware=each.firmware,
+            virtual=not each.local,
+        )
         for each in list_controllers(sysfs)
     ]
-    for name in entries(f"{sysfs}/class/infiniband"):
+    for device in list_devices(sysfs):
+        name = device.name
         step(name, labels)
         card = f"{sysfs}/class/infiniband/{name}"
         vpd = parse_vpd(_bytes(f"{card}/device/vpd"))
@@ -85,14 +96,25 @@ def read_others(step: Step, sysfs: str) -> list[Label]:
                 "RDMA card",
                 os.path.basename(os.path.realpath(f"{card}/device")),
                 name,
-                vpd.get("name") or attribute(f"{card}/board_id"),
+                vpd.get("name") or device.board,
                 vpd.get("SN", ""),
                 attribute(f"{card}/node_guid"),
                 vpd.get("PN", ""),
-                attribute(f"{card}/fw_ver"),
+                device.firmware,
+                virtual=device.virtual_function or device.sub_device or not device.address,
             )
         )
     return labels
+
+
+def read_board(sysfs: str) -> list[Label]:
+    """The system and its main board, as the firmware names them. Only root may read their serials."""
+    dmi = f"{sysfs}/class/dmi/id"
+    labels = [
+        Label(kind, "", model=attribute(f"{dmi}/{key}_name"), serial=attribute(f"{dmi}/{key}_serial"))
+        for kind, key in (("System", "product"), ("Board", "board"))
+    ]
+    return [label for label in labels if label.model or label.serial]
 
 
 def pci_slot(sysfs: str, address: str) -> str:

@@ -3,8 +3,8 @@
 #
 #   sbatch --nodelist='gpu[001-072]' burnin.sbatch [healthctl burnin's options, such as --repeat 3]
 #
-# Slurm cancels a job when the prolog fails on any of its nodes. Run without sbatch, this submits a job
-# for each node instead, so that such a node, or a busy one, holds up no other:
+# Slurm starts no such job while one of its nodes is drained, and cancels it when the prolog fails on one.
+# Run without sbatch, this submits a job for each node instead, so that no node holds up another:
 #
 #   burnin.sbatch 'gpu[001-072]' [options]
 #
@@ -34,6 +34,7 @@ if [ -z "$SLURM_JOB_ID" ]; then
         ;;
     esac
     nodes=$(scontrol show hostnames "$1") || exit 3
+    hostlist=$(scontrol show hostlist "$(echo "$nodes" | paste -sd,)") || exit 3
     shift
     BURNIN_OUTPUT=${BURNIN_OUTPUT:-$PWD}/burnin-$(date -u +%Y%m%dT%H%M%SZ)
     export BURNIN_OUTPUT
@@ -42,7 +43,13 @@ if [ -z "$SLURM_JOB_ID" ]; then
     for node in $nodes; do
         sbatch --nodelist="$node" --output="$BURNIN_OUTPUT/$node.out" "$0" "$@" || status=3
     done
-    echo "For the table so far: healthctl report '$BURNIN_OUTPUT' --expect $(echo "$nodes" | paste -sd,)"
+    out=$(sinfo --all --noheader --Node --nodes="$hostlist" --states=DRAIN,DOWN,FAIL --format='  %N is %T: %E' | sort -u)
+    [ -z "$out" ] || cat >&2 <<END
+Warning: the jobs of these nodes wait until the nodes are back in service:
+$out
+To burn one in now, scancel its job and run this on it: sudo healthctl burnin --output '$BURNIN_OUTPUT' $*
+END
+    echo "For the table so far: healthctl report '$BURNIN_OUTPUT' --expect '$hostlist'"
     exit "$status"
 fi
 
@@ -54,6 +61,7 @@ HEALTHCTL_BIN=$(command -v "${HEALTHCTL_BIN:-healthctl}") || {
 export BURNIN_RESULTS HEALTHCTL_BIN
 mkdir "$BURNIN_RESULTS" || exit 3
 chmod 1777 "$BURNIN_RESULTS" # root on the nodes may be squashed
+scontrol show topology >"$BURNIN_RESULTS/topology.conf" 2>/dev/null # it gives the report its racks
 
 # shellcheck disable=SC2016 # expanded on each node
 on_each_node='
@@ -75,5 +83,5 @@ srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --whole --cp
 chmod 755 "$BURNIN_RESULTS"
 
 echo "Results are in $BURNIN_RESULTS"
-exec "$HEALTHCTL_BIN" report "$BURNIN_RESULTS" --expect "$(scontrol show hostnames "$SLURM_JOB_NODELIST")" \
+exec "$HEALTHCTL_BIN" report "$BURNIN_RESULTS" --expect "$SLURM_JOB_NODELIST" \
     --html "$BURNIN_RESULTS/report.html" --csv "$BURNIN_RESULTS/report.csv"

@@ -9,17 +9,20 @@ Examples:
     healthctl burnin --list
     # Run two stages five times
     healthctl burnin --only dcgm,nvme_fio --repeat 5 --output /var/tmp
+    # Burn the node for two days, or until something fails
+    healthctl burnin --for 48h --stop-on-failure
 """
 
 import argparse
 import os
 import re
 import sys
+import time
 
 from agent import display
-from agent.cli.arguments import add_config, add_json, names, own_job, unicode
+from agent.cli.arguments import add_config, add_json, duration, names, own_job, unicode
 from agent.errors import UsageError
-from agent.text import EXIT_CODES, printable
+from agent.text import EXIT_CODES, printable, span
 
 _MOST_ROUNDS = 1000
 
@@ -27,7 +30,20 @@ _MOST_ROUNDS = 1000
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, text in (("--only", "run just these stages"), ("--skip", "leave these stages out")):
         parser.add_argument(flag, type=names, action="extend", default=[], metavar="STAGE,...", help=text)
-    parser.add_argument("--repeat", type=_rounds, default=1, metavar="N", help="run the sequence N times")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--repeat", type=_rounds, metavar="N", help="run the sequence N times")
+    length.add_argument(
+        "--for",
+        dest="seconds",
+        type=duration,
+        metavar="TIME",
+        help="repeat the sequence for this long, such as 48h",
+    )
+    parser.add_argument(
+        "--stop-on-failure",
+        action="store_true",
+        help="stop at the first failure or error, at a digest that changes, or at a drop in speed",
+    )
     parser.add_argument(
         "--output", default=".", metavar="DIR", help="where the results' new folder goes (default: here)"
     )
@@ -73,8 +89,14 @@ def run(arguments: argparse.Namespace) -> int:
     if not re.fullmatch(r"\w[\w.-]{0,127}", node):
         raise UsageError(f"{node!r} is not a node's name")
     output = os.path.abspath(arguments.output)
-    order = Order(stages, arguments.repeat, node, arguments.job, output, arguments.config)
-    progress = ProgressDisplay(stages, arguments.repeat, as_json=arguments.json)
+    rounds, seconds = arguments.repeat or 1, arguments.seconds
+    order = Order(
+        stages, rounds, node, arguments.job, output, arguments.config, seconds, arguments.stop_on_failure
+    )
+    progress = ProgressDisplay(stages, None if seconds else rounds, as_json=arguments.json)
+    job_end = os.environ.get("SLURM_JOB_END_TIME", "")  # since Slurm 23.02
+    if seconds and job_end.isdecimal() and (left := int(job_end) - time.time()) < seconds:
+        progress.say(f"this job ends in {span(left)}, which will cut --for short; raise its time limit")
 
     async def work(parts: Parts) -> Ending:
         with parts.holds.despite_pause():  # an operator may pause a node, repair it and burn it in

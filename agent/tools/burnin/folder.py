@@ -1,7 +1,9 @@
 """A burn-in's own folder. It may lie on the share under test, so no write is waited for without limit."""
 
 import asyncio
+import contextlib
 import os
+import shutil
 from collections.abc import Callable
 
 import msgspec
@@ -34,6 +36,14 @@ class Folder:
         if record.case:
             content = msgspec.json.format(encode(record.case))
             await self._attempt(lambda: _replace(f"{raw_folder}/{record.result.name}.json", content))
+
+    async def discard(self, stage: str, number: int) -> None:
+        def remove() -> None:
+            shutil.rmtree(raw := self.raw(stage, number), ignore_errors=True)
+            with contextlib.suppress(OSError):  # another stage still keeps this round
+                os.rmdir(os.path.dirname(raw))
+
+        await self._attempt(remove)
 
     async def save(self, result: NodeResult) -> None:
         def write() -> None:

@@ -15,7 +15,9 @@ from agent.tools.burnin.results import StageResult
 
 
 class ProgressDisplay:
-    def __init__(self, stages: list[Stage], rounds: int, *, as_json: bool) -> None:
+    """`rounds` is None where a duration decides how many there are."""
+
+    def __init__(self, stages: list[Stage], rounds: int | None, *, as_json: bool) -> None:
         self._names = [stage.name for stage in stages if stage.runs]
         self._rounds, self._as_json = rounds, as_json
         self._watch: display.Watch | None = None
@@ -23,7 +25,8 @@ class ProgressDisplay:
 
     @contextlib.contextmanager
     def showing(self, stage: Stage, number: int) -> Iterator[None]:
-        of_rounds = f"round {number}/{self._rounds}, " if self._rounds > 1 else ""
+        total = f"/{self._rounds}" if self._rounds else ""
+        of_rounds = f"round {number}{total}, " if self._rounds != 1 else ""
         self._title = f"[{of_rounds}{self._names.index(stage.name) + 1}/{len(self._names)}] {stage.name}"
         if self._as_json or not display.on_terminal():
             self.say(f"{self._title}: started")

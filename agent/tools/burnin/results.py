@@ -1,17 +1,21 @@
 """What a burn-in leaves in `burnin.json`, and how a stage's runs add up to its status."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 from agent.engine.results import Result
 from agent.reasons import LEFT_OUT, NO_VERDICT
 from agent.tools.burnin.plan import AFTER, BEFORE, Stage
-from checks import Finding, Status
+from checks import Finding, Status, counted
 from checks.contract.findings import CHECK_ERROR, STATUSES, worst
+from checks.readers.labels import Label
 
 FILE = "burnin.json"
+
+Kind = tuple[str, str, str, str]  # of a finding: its check, status, marker and subject
 
 
 class Measurement(Struct, frozen=True, omit_defaults=True):
@@ -26,6 +30,27 @@ class CheckRun(Struct, frozen=True):
     result: Result
     measurements: list[Measurement] = []
 
+    @property
+    def proves_nothing(self) -> bool:
+        """A site may rate a check's errors lower to keep its gates open."""
+        result = self.result
+        return result.status in ("pass", "warn") and any(f.code == CHECK_ERROR.name for f in result.findings)
+
+
+class Dropped(Struct):
+    """The rounds of a stage whose runs a long burn-in has not kept."""
+
+    rounds: int = 0
+    seconds: float = 0.0
+    sightings: Counter[Kind] = field(default_factory=Counter)
+
+
+class Inventory(Struct, frozen=True):
+    """A part that did not answer has only its kind and address."""
+
+    parts: list[Label] = []
+    versions: dict[str, str] = {}
+
 
 class StageResult(Struct, frozen=True):
     """`findings` has those of all its runs, each once, and the burn-in's own."""
@@ -38,6 +63,7 @@ class StageResult(Struct, frozen=True):
     summary: str
     findings: list[Finding]
     runs: list[CheckRun]
+    rounds_dropped: int = 0  # with --for: those that count, but are not in `runs`
 
 
 class NodeResult(Struct, frozen=True, kw_only=True):
@@ -53,33 +79,75 @@ class NodeResult(Struct, frozen=True, kw_only=True):
     status: Status
     stages: list[StageResult]
     not_covered: list[str]
+    for_seconds: float | None = None
+    inventory: Inventory = Inventory()
 
 
-def conclude(stage: Stage, runs: Sequence[CheckRun], rounds: int, stopped: str) -> StageResult:
-    """`stopped` says why any runs are missing."""
+def conclude(
+    stage: Stage,
+    runs: Sequence[CheckRun],
+    rounds: int,
+    stopped: str,
+    dropped: Dropped | None = None,
+    short_of: str = "",
+) -> StageResult:
+    """`stopped` says why any runs are missing. `short_of` is the duration asked for, while it has not passed."""
+    dropped = dropped or Dropped()
     if stage.if_possible and any(run.result.status != "skip" for run in runs):
         stage = structs.replace(stage, required=True)
-    findings = [*_merged(runs, rounds), *filter(None, [_gap(stage, runs, rounds, stopped)])]
+    done = len(runs) // max(len(stage.specs), 1) + dropped.rounds
+    unfinished = ""
+    if done < rounds or short_of:
+        how_far = f"{counted(done, 'round')}, not {short_of}" if short_of else f"{done} of {rounds} rounds"
+        unfinished = f"finished {how_far}: {stopped}" if done else f"did not finish: {stopped}"
+    findings = [*_merged(runs, rounds, dropped), *filter(None, [_gap(stage, runs, unfinished)])]
     findings.sort(key=lambda finding: -STATUSES.index(finding.status))
     status = worst([*(run.result.status for run in runs), *(finding.status for finding in findings)])
     last = [run.result for run in runs if run.round == runs[-1].round]
-    if stage.name in (BEFORE, AFTER):  # these run together
-        seconds = sum(
-            max(run.result.duration_seconds for run in runs if run.round == number)
-            for number in {run.round for run in runs}
-        )
+    if stage.name in (BEFORE, AFTER):
         passed = [result.name for result in last if result.status == "pass"]
         summary = f"passed: {', '.join(passed)}" if passed else ""
     else:
-        seconds = sum(run.result.duration_seconds for run in runs)
         summary = "; ".join(result.summary for result in last if result.summary)
     summary = summary if stage.required or runs else stage.why_not
+    seconds = dropped.seconds + sum(seconds_taken(stage.name, each) for each in by_round(runs).values())
     return StageResult(
-        stage.name, status, stage.required, stage.chosen, round(seconds, 3), summary, findings, list(runs)
+        stage.name,
+        status,
+        stage.required,
+        stage.chosen,
+        round(seconds, 3),
+        summary,
+        findings,
+        list(runs),
+        dropped.rounds,
     )
 
 
-def _gap(stage: Stage, runs: Sequence[CheckRun], rounds: int, stopped: str) -> Finding | None:
+def by_round(runs: Sequence[CheckRun]) -> dict[int, list[CheckRun]]:
+    rounds: dict[int, list[CheckRun]] = {}
+    for run in runs:
+        rounds.setdefault(run.round, []).append(run)
+    return rounds
+
+
+def seconds_taken(stage: str, one_round: Sequence[CheckRun]) -> float:
+    """The passive checks run together, and loads one after another."""
+    seconds = [run.result.duration_seconds for run in one_round]
+    return max(seconds) if stage in (BEFORE, AFTER) else sum(seconds)
+
+
+def sightings(runs: Sequence[CheckRun]) -> dict[Kind, list[tuple[int, Finding]]]:
+    """The findings of each kind, with their rounds."""
+    seen: dict[Kind, list[tuple[int, Finding]]] = {}
+    for run in runs:
+        for finding in run.result.findings:
+            kind = run.result.name, finding.status, finding.marker, finding.subject
+            seen.setdefault(kind, []).append((run.round, finding))
+    return seen
+
+
+def _gap(stage: Stage, runs: Sequence[CheckRun], unfinished: str) -> Finding | None:
     """What keeps a required stage from being green though nothing failed."""
     name = stage.name
     if not stage.required:
@@ -88,30 +156,23 @@ def _gap(stage: Stage, runs: Sequence[CheckRun], rounds: int, stopped: str) -> F
         return LEFT_OUT(name, f"{name} was left out")
     if not stage.specs:
         return NO_VERDICT(name, f"{name} cannot run: {stage.why_not}")
-    if (done := len(runs) // len(stage.specs)) < rounds:
-        how_far = f"finished {done} of {rounds} rounds" if done else "did not finish"
-        return NO_VERDICT(name, f"{name} {how_far}: {stopped}")
-    results = [run.result for run in runs]
-    skipped = [result for result in results if result.status == "skip"]
+    if unfinished:
+        return NO_VERDICT(name, f"{name} {unfinished}")
+    skipped = [run.result for run in runs if run.result.status == "skip"]
     if skipped and name not in (BEFORE, AFTER):
         return NO_VERDICT(name, f"{skipped[0].name} skipped itself: {skipped[0].summary}")
-    if len(skipped) == len(results):
+    if len(skipped) == len(runs):
         return NO_VERDICT(name, "no passive check applies to this node")
-    for result in results:  # a site may rate these lower to keep its gates open; they still prove nothing
-        if result.status in ("pass", "warn") and any(f.code == CHECK_ERROR.name for f in result.findings):
-            return NO_VERDICT(name, f"{result.name} could not run")
-    return None
+    return next(
+        (NO_VERDICT(name, f"{run.result.name} could not run") for run in runs if run.proves_nothing), None
+    )
 
 
-def _merged(runs: Sequence[CheckRun], rounds: int) -> list[Finding]:
-    seen: dict[tuple[str, str, str, str], list[tuple[int, Finding]]] = {}
-    for run in runs:
-        for finding in run.result.findings:
-            key = run.result.name, finding.status, finding.marker, finding.subject
-            seen.setdefault(key, []).append((run.round, finding))
+def _merged(runs: Sequence[CheckRun], rounds: int, dropped: Dropped) -> list[Finding]:
     merged = []
-    for sightings in seen.values():
-        numbers = sorted({number for number, _ in sightings})
-        when = f" (in {len(numbers)} of {rounds} rounds, first in round {numbers[0]})" if rounds > 1 else ""
-        merged += [structs.replace(f, detail=f.detail + when) for n, f in sightings if n == numbers[0]]
+    for kind, seen in sightings(runs).items():
+        numbers = sorted({number for number, _ in seen})
+        count = len(numbers) + dropped.sightings[kind]
+        when = f" (in {count} of {rounds} rounds, first in round {numbers[0]})" if rounds > 1 else ""
+        merged += [structs.replace(f, detail=f.detail + when) for n, f in seen if n == numbers[0]]
     return merged

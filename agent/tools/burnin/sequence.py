@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import os
 import signal
@@ -25,11 +26,23 @@ from agent.state import keys
 from agent.state.overrides import Overrides
 from agent.state.store import Store
 from agent.tasks import in_thread
+from agent.text import span
 from agent.tools import client
+from agent.tools.burnin import inventory
+from agent.tools.burnin.drift import Drift
 from agent.tools.burnin.folder import Folder
-from agent.tools.burnin.plan import AFTER, Stage
+from agent.tools.burnin.plan import AFTER, BEFORE, Stage
 from agent.tools.burnin.progress import ProgressDisplay
-from agent.tools.burnin.results import CheckRun, Measurement, NodeResult, conclude
+from agent.tools.burnin.results import (
+    CheckRun,
+    Dropped,
+    Inventory,
+    Measurement,
+    NodeResult,
+    conclude,
+    sightings,
+)
+from agent.tools.burnin.thinning import thin
 from checks import ProbeError
 from checks.contract.findings import worst
 from checks.contract.judging import plain
@@ -38,6 +51,8 @@ INTERRUPTED = "it was interrupted"
 _UNFINISHED = "the burn-in was killed, or is still running"
 _STOPPING_SECONDS = 30.0  # DCGM takes up to 25 s to end a diagnostic
 _SPARE_SECONDS = 300.0  # for each stage, before the lease of a frozen burn-in lapses
+_SHORTEST_ROUND_SECONDS = 1.0  # with --for, so that a check that ends at once does not spin
+_SAVING_SECONDS = 60.0  # between saves after the first round, unless there is a new finding
 
 
 class Order(Struct, frozen=True):
@@ -47,6 +62,8 @@ class Order(Struct, frozen=True):
     job: str | None
     output: str
     config_file: str | None
+    seconds: float | None = None  # for which rounds keep starting; `rounds` is then 1
+    stop_on_failure: bool = False
 
 
 class Ending(Struct, frozen=True):
@@ -63,7 +80,12 @@ class BurnIn:
         self._order, self._progress = order, progress
         self._stages = [stage for stage in order.stages if stage.runs]
         self._runs: dict[str, list[CheckRun]] = {stage.name: [] for stage in order.stages}
+        self._dropped = {stage.name: Dropped() for stage in order.stages}
+        self._drift = Drift(of_speed=bool(order.seconds or order.stop_on_failure))
+        self._inventory = Inventory()
+        self._rounds_due, self._time_is_up = order.rounds, not order.seconds
         self._id, self._started = results.new_run_id(), time.time()
+        self._saved_at = -math.inf
         self._stuck: set[str] = set()  # loads that are waited for no longer
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(self._started))
         self._folder = Folder(os.path.join(order.output, f"{order.node}-{stamp}-{self._id}"))
@@ -93,7 +115,7 @@ class BurnIn:
     async def _lease(self) -> AsyncIterator[None]:
         order, now = self._order, time.monotonic()
         longest = sum(_SPARE_SECONDS + sum(s.timeout_seconds for s in stage.specs) for stage in self._stages)
-        deadline = now + _SPARE_SECONDS + order.rounds * longest
+        deadline = now + _SPARE_SECONDS + order.rounds * longest + (order.seconds or 0)
         taken = self._node.leases.try_take(burnin_lease.RESOURCE, Note("burn-in", order.job, now), deadline)
         if isinstance(taken, Holder):
             raise UsageError(f"a burn-in needs an idle node, but {burnin_lease.denial(taken.note).detail}")
@@ -114,16 +136,48 @@ class BurnIn:
         """Why it stopped early; empty if it did not."""
         await self._folder.save(self._result(_UNFINISHED))
         await exclusive.preempt(self._node.leases, None, _STOPPING_SECONDS)
-        for number in range(1, self._order.rounds + 1):
-            for stage in self._stages:
-                if why := await self._obstacle():
-                    return why
-                with self._progress.showing(stage, number):
-                    await self._run_stage(stage, number)
-                ran = [run for run in self._runs[stage.name] if run.round == number]
-                self._progress.finished(conclude(stage, ran, 1, ""))
-                await self._folder.save(self._result(_UNFINISHED))
+        self._inventory = await inventory.take(self._node)  # now, since a load may cost the node a part
+        order, end = self._order, time.monotonic() + (self._order.seconds or 0)
+        for number in itertools.count(1):
+            self._rounds_due, began = max(order.rounds, number), time.monotonic()
+            if why := await self._round(number):
+                return why
+            if order.seconds:
+                await asyncio.sleep(min(began + _SHORTEST_ROUND_SECONDS, end) - time.monotonic())
+            if number >= order.rounds and time.monotonic() >= end:
+                break
+        self._time_is_up = True
         return ""
+
+    async def _round(self, number: int) -> str:
+        stopped = ""
+        for stage in self._stages:
+            if stopped and stage.name != AFTER:  # which may find the Xid that explains the failure
+                continue
+            if why := await self._obstacle():
+                return why
+            runs = self._runs[stage.name]
+            known = sightings(runs).keys()
+            with self._progress.showing(stage, number):
+                await self._run_stage(stage, number)
+            ran = conclude(stage, [run for run in runs if run.round == number], 1, "")
+            self._progress.finished(ran)
+            if self._order.seconds:
+                for dropped in thin(stage.name, runs, self._dropped[stage.name]):
+                    await self._folder.discard(stage.name, dropped)
+            if (
+                number == 1
+                or sightings(runs).keys() - known
+                or time.monotonic() > self._saved_at + _SAVING_SECONDS
+            ):
+                await self._folder.save(self._result(_UNFINISHED))
+                self._saved_at = time.monotonic()
+            if self._order.stop_on_failure and ran.status in ("fail", "error") and not stopped:
+                how = "failed" if ran.status == "fail" else "gave no verdict"
+                stopped = f"it stopped when {stage.name} {how} in round {number}"
+                if stage.name == BEFORE:
+                    break
+        return stopped
 
     async def _run_stage(self, stage: Stage, number: int) -> None:
         monitor, job, runs = self._monitor, self._order.job, self._runs[stage.name]
@@ -142,11 +196,17 @@ class BurnIn:
             self._node.store.put(keys.CHECKPOINT + spec.key, None)
             record = await monitor.run_once(spec, Run(job=job, evidence_folder=raw, id=self._id))
             earlier = worst(run.result.status for run in runs if run.result.name == spec.name)
-            runs.append(CheckRun(number, record.result, _measurements(record)))
+            runs.append(self._beside_earlier_rounds(number, record))
             await self._folder.keep(raw, record)
             # A good round must not reopen the gate that a bad one closed.
             if not record.busy and worst([earlier, record.result.status]) == record.result.status:
                 await self._tell_agent({spec.key: (spec.settings, structs.replace(record, case=None))})
+
+    def _beside_earlier_rounds(self, number: int, record: Record) -> CheckRun:
+        result, measured = record.result, _measurements(record)
+        if changes := self._drift.see(number, result.name, measured):
+            result = structs.replace(result, status="fail", findings=[*changes, *result.findings])
+        return CheckRun(number, result, measured)
 
     async def _obstacle(self) -> str:
         config = self._node.config
@@ -178,7 +238,13 @@ class BurnIn:
 
     def _result(self, stopped: str, finished_at: str | None = None) -> NodeResult:
         order = self._order
-        stages = [conclude(stage, self._runs[stage.name], order.rounds, stopped) for stage in order.stages]
+        short_of = "" if self._time_is_up else span(order.seconds or 0)
+        stages = [
+            conclude(
+                stage, self._runs[stage.name], self._rounds_due, stopped, self._dropped[stage.name], short_of
+            )
+            for stage in order.stages
+        ]
         found = [run.result for stage in stages for run in stage.runs]
         unjudged = [
             stage.name
@@ -193,7 +259,9 @@ class BurnIn:
             started=self._started,
             finished_at=finished_at,
             stopped=stopped if finished_at else "",
-            rounds=order.rounds,
+            rounds=self._rounds_due,
+            for_seconds=order.seconds,
+            inventory=self._inventory,
             status=worst(stage.status for stage in stages),
             stages=stages,
             not_covered=sorted({*results.report(found, self._id).not_covered, *unjudged} - {AFTER}),

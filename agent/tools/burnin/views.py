@@ -1,17 +1,11 @@
-"""A burn-in, and the table of many, for a terminal or a log."""
-
-from collections import Counter
-from collections.abc import Iterable, Iterator
+"""A burn-in, for a terminal or a log."""
 
 from agent import display
 from agent.display import lines
-from agent.display.lines import Line
 from agent.text import printable
-from agent.tools.burnin.merge import Cell, Row, Table
-from agent.tools.burnin.plan import Stage
+from agent.tools.burnin.plan import BEFORE, Stage
 from agent.tools.burnin.results import NodeResult
 from checks import Finding, counted
-from checks.contract.findings import STATUSES
 from checks.contract.judging import plain
 
 
@@ -39,65 +33,31 @@ def _why_not(stage: Stage) -> str:
 
 
 def show_node(result: NodeResult) -> None:
+    """A stage that --only or --skip left out gets no line of its own."""
+    stages = [stage for stage in result.stages if stage.chosen]
     if display.on_terminal():
         from agent.display import terminal
 
-        terminal.show_report(plain(result) | {"checks": plain(result.stages)}, coverage=True)
-        return
-    width = max(len(stage.name) for stage in result.stages)
-    for stage in result.stages:
-        details = [line for f in stage.findings for line in _finding_lines(f)] + (
-            [stage.summary] if stage.summary else []
-        )
-        for index, line in enumerate(details or [""]):
-            head = "" if index else f"{stage.status.upper():5}  {stage.name}"
-            print(f"{head:{width + 7}}  {printable(line)}".rstrip())
-    print(f"\n{result.node}: {result.status.upper()}")
-    if result.not_covered:
-        print(f"not covered: {', '.join(result.not_covered)}")
+        terminal.show_report(plain(result) | {"checks": plain(stages)}, coverage=False)
+    else:
+        width = max(len(stage.name) for stage in stages)
+        for stage in stages:
+            details = [line for f in stage.findings for line in finding_lines(f)]
+            for index, line in enumerate([*details, *filter(None, [stage.summary])] or [""]):
+                head = "" if index else f"{stage.status.upper():5}  {stage.name}"
+                print(f"{head:{width + 7}}  {printable(line)}".rstrip())
+        print(f"\n{result.node}: {result.status.upper()}")
+    left_out = [stage.name for stage in result.stages if stage.required and not stage.chosen]
+    # Without the passive stage, every passive check would be listed as well.
+    uncovered = [name for name in result.not_covered if name not in left_out and BEFORE not in left_out]
+    notes = [
+        f"ran {counted(result.rounds, 'round')}" if result.for_seconds else "",
+        result.stopped,
+        f"left out: {', '.join(left_out)}; healthctl report merges this run with others" if left_out else "",
+        f"not covered: {', '.join(uncovered)}" if uncovered else "",
+    ]
+    lines.show([(note, "dim")] for note in notes if note)
 
 
-def show_table(table: Table) -> None:
-    lines.show(_table_lines(table))
-
-
-def label(cell: Cell | None) -> str:
-    return cell.status.upper() + ("*" if cell.outlier else "") if cell else "-"
-
-
-def troubles(row: Row) -> list[tuple[str, Finding]]:
-    """A node's findings, each with its stage."""
-    staged = [(name, finding) for name, cell in row.stages.items() for finding in cell.findings]
-    return [each for each in [*(("", f) for f in row.findings), *staged] if each[1].status != "pass"]
-
-
-def tally(rows: Iterable[Row]) -> str:
-    counts = Counter(row.status for row in rows)
-    parts = ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
-    return f"{counted(counts.total(), 'node')}: {parts}"
-
-
-def _table_lines(table: Table) -> Iterator[Line]:
-    header = ["node", "result", *table.stages]
-    widths = [max(4, *(len(row.node) for row in table.nodes)), *(max(len(name), 6) for name in header[1:])]
-    yield [(f"{name:{width}}  ", "") for name, width in zip(header, widths, strict=True)]
-    for row in table.nodes:
-        cells = [row.stages.get(name) for name in table.stages]
-        texts = [(row.node, ""), (row.status.upper(), row.status)]
-        texts += [(label(cell), cell.status if cell else "") for cell in cells]
-        yield [(f"{text:{width}}  ", status) for (text, status), width in zip(texts, widths, strict=True)]
-    for row in table.nodes:
-        for index, (stage, finding) in enumerate(troubles(row)):
-            if index == 0:
-                yield from ([], [(row.node, "")])
-            text, action = _finding_lines(finding)
-            yield [(f"  {stage}: " if stage else "  ", ""), (text, finding.status)]
-            yield [(f"    {action}", "")]
-    marked = any(cell.outlier for row in table.nodes for cell in row.stages.values())
-    yield from ([], [(tally(table.nodes), table.status), ("; * marks an outlier" if marked else "", "")])
-    if table.not_covered:
-        yield [(f"not covered on some or all nodes: {', '.join(table.not_covered)}", "skip")]
-
-
-def _finding_lines(finding: Finding) -> list[str]:
+def finding_lines(finding: Finding) -> list[str]:
     return [str(finding)] if finding.status == "pass" else [str(finding), f"-> {finding.action}"]

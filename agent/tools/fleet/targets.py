@@ -81,7 +81,7 @@ def _target(name: str, port: int) -> Target:
     return Target(name, host, port, host)
 
 
-def _slurm_table(config_file: str | None) -> SlurmTable:
+def slurm_table(config_file: str | None) -> SlurmTable:
     """That table alone: this may be a login node, without the plugins that the rest names."""
     written = [files.read_document(path) for path in files.config_files(config_file)]
     merged, origins = files.merge(files.applying(written, os.uname().nodename))
@@ -89,7 +89,7 @@ def _slurm_table(config_file: str | None) -> SlurmTable:
 
 
 def _ask(config_file: str | None, question: Callable[[ChildGroup, SlurmTable], Awaitable[T]]) -> T:
-    table = _slurm_table(config_file)
+    table = slurm_table(config_file)
     try:
         return run_alone("fleet", 2 * table.timeout_seconds + 1, lambda children: question(children, table))
     except slurm.NotInstalledError as error:

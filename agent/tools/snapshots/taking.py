@@ -68,7 +68,7 @@ def _evidence(latest: Latest) -> Evidence:
 
 
 def _finish(content: dict[str, Any], config: Config) -> dict[str, Any]:
-    content["versions"] = _versions(config)
+    content["versions"] = versions(config)
     content["auto_preset"] = (
         config.agent.preset
         if config.source.choice
@@ -87,13 +87,13 @@ def _finish(content: dict[str, Any], config: Config) -> dict[str, Any]:
     return secrets.remove(content, tokens, os.environ, secrets.vocabulary(kinds))
 
 
-def _versions(config: Config) -> dict[str, str]:
+def versions(config: Config) -> dict[str, str]:
     procfs, sysfs = config.paths.procfs, config.paths.sysfs
     try:
         system = platform.freedesktop_os_release().get("PRETTY_NAME", "")
     except OSError:
         system = ""
-    versions = {
+    found = {
         "healthctl": __version__,
         "python": platform.python_version(),
         "os": system,
@@ -104,4 +104,4 @@ def _versions(config: Config) -> dict[str, str]:
         "product_serial": attribute(f"{sysfs}/class/dmi/id/product_serial"),
         "bios": attribute(f"{sysfs}/class/dmi/id/bios_version"),
     }
-    return {name: version for name, version in versions.items() if version}
+    return {name: version for name, version in found.items() if version}

@@ -57,7 +57,7 @@ async def gather(node: Node, monitor: Monitor, findings: Findings, unread: str) 
     """With `unread`, as in a pause, no part is touched."""
     history = await node.store.history(Query(kinds=("finding", "drain", "operator"), limit=5000))
     parts = _faulty_parts(node, monitor, findings, history)
-    found = [] if unread else await _read_labels(node)
+    found = [] if unread else await read_labels(node)
     sysfs = node.services.paths.sysfs
     for part in parts[:_MOST_PARTS]:
         part.serial = next((fault.about.serial for fault in part.faults if fault.about.serial), "")
@@ -128,7 +128,7 @@ def _concerns(entry: HistoryEntry, part: Part) -> bool:
     )
 
 
-async def _read_labels(node: Node) -> list[Label]:
+async def read_labels(node: Node) -> list[Label]:
     sysfs = node.services.paths.sysfs
     children = node.children("ticket", _READING_SECONDS)
     try:

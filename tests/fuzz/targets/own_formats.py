@@ -23,14 +23,14 @@ from agent.state import database, entries
 from agent.state.overrides import Overrides
 from agent.state.store import Store
 from agent.tools import client
-from agent.tools.burnin import exports
-from agent.tools.burnin.merge import merge
 from agent.tools.fleet import asking
 from agent.tools.install import setup
+from agent.tools.report import exports
+from agent.tools.report.merge import merge
 from agent.tools.snapshots import file as snapshot_file
 from agent.tools.snapshots.replay import replay
 from checks.contract.judging import plain
-from tests.agent.tools.burnin.test_report import leave, stage
+from tests.agent.tools.report.test_report import leave, stage
 from tests.fuzz.targets.registry import as_file, target, text
 from tests.node import REPOSITORY
 

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.engine.results import Result
-from agent.tools.burnin import exports
-from agent.tools.burnin.merge import merge
 from agent.tools.burnin.plan import Stage
 from agent.tools.burnin.results import CheckRun, Measurement, NodeResult, conclude
+from agent.tools.report import exports
+from agent.tools.report.merge import merge
 from checks import Reason
 
 BROKEN = Reason("DCGM_FAILED", "TEST_FAILED", "It failed.", "Call the vendor.")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from agent.reasons import OUTLIER
-from agent.tools.burnin.outliers import declared
+from agent.tools.burnin.figures import declared
 from agent.tools.burnin.results import StageResult
 from checks import Finding
 

@@ -1,0 +1,95 @@
+"""The saved output of `healthctl collective --json`, as results of groups."""
+
+from collections.abc import Iterable, Iterator
+
+from agent.clock import iso
+from agent.display import seconds_of
+from agent.reasons import NO_VERDICT
+from agent.tools.burnin.groups import Figure, Group, GroupResult, Kind
+from agent.tools.collective import model
+from agent.tools.collective.model import Conclusion
+from checks import Finding
+from checks.contract.findings import worst
+
+COLUMN = "collective"  # in a node's row, all tests and paths together
+_KINDS: dict[model.Scope, Kind] = {"rack": "rack", "pod": "pod", "whole": "all"}
+
+
+def groups(conclusion: Conclusion) -> list[Group]:
+    return [Group(_KINDS[row.scope], row.name, row.nodes) for row in conclusion.rows]
+
+
+def results(conclusion: Conclusion, saved: float) -> list[GroupResult]:
+    """One for each test and path, so that a rerun of one does not replace another's failure."""
+    run = conclusion.run
+    started = seconds_of(run.started_at) if run.started_at else saved
+    # It may have failed before there was any group.
+    everyone = [*conclusion.passed, *conclusion.blamed, *conclusion.unproven]
+    whole = model.Row(
+        scope="whole", name="all", nodes=everyone, status=conclusion.status, findings=conclusion.findings
+    )
+    return [
+        _result(conclusion, row, figure, started)
+        for row in conclusion.rows or [whole]
+        for figure in _figures(conclusion, row)
+    ]
+
+
+def made_up_for(result: GroupResult, others: Iterable[GroupResult]) -> bool:
+    """Whether it is an acceptance's note that a collective gave no output, and a later one has."""
+    return (
+        result.test == COLUMN
+        and result.status == "error"
+        and any(
+            other.test.startswith(f"{COLUMN}:")
+            and other.started > result.started
+            and not set(other.group.nodes).isdisjoint(result.group.nodes)
+            for other in others
+        )
+    )
+
+
+def _figures(conclusion: Conclusion, row: model.Row) -> list[model.Figure]:
+    return row.figures or [
+        model.Figure(test=test, path="default", status=row.status, outcome="not run")
+        for test in conclusion.options.tests
+    ]
+
+
+def _result(conclusion: Conclusion, row: model.Row, figure: model.Figure, started: float) -> GroupResult:
+    by_node: dict[str, list[Finding]] = {}
+    for node, finding in _of_nodes(conclusion, row, figure):
+        by_node.setdefault(node, []).append(finding)
+    # What is wrong with the row, and not with one of its figures, is wrong with them all.
+    explained = row.without or worst(each.status for each in row.figures) == row.status
+    status = worst([figure.status, *(f.status for found in by_node.values() for f in found)])
+    status = status if explained else worst([status, row.status])
+    blames = [blame.finding for blame in conclusion.blames]
+    path = "" if figure.path == "default" else f"/{figure.path}"
+    return GroupResult(
+        test=f"{COLUMN}:{figure.test}{path}",
+        group=Group(
+            _KINDS[row.scope], row.name, [n for n in row.nodes if n in by_node or n not in row.without]
+        ),
+        job=conclusion.run.job,
+        started=started,
+        started_at=iso(started),
+        finished_at=conclusion.run.finished_at,
+        status=status,
+        summary=figure.outcome,
+        findings=[] if status == "pass" else [f for f in row.findings if f not in blames],
+        by_node=by_node,
+        figures=[] if figure.busbw_gbps is None else [Figure("bus bandwidth", figure.busbw_gbps, "GB/s")],
+    )
+
+
+def _of_nodes(conclusion: Conclusion, row: model.Row, figure: model.Figure) -> Iterator[tuple[str, Finding]]:
+    for blame in conclusion.blames:
+        if blame.node in row.nodes and (blame.test, blame.path) == (figure.test, figure.path):
+            yield blame.node, blame.finding
+    for node in row.without:
+        if node in conclusion.unproven:
+            named = [finding for finding in conclusion.findings if finding.subject == node]
+            yield from (
+                (node, f) for f in named or [NO_VERDICT(node, f"{node} was left out of the collective")]
+            )

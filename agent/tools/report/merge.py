@@ -1,0 +1,146 @@
+"""The results of many burn-ins, and of tests across nodes, as one table."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from agent.config.tables import suggestion
+from agent.errors import UsageError
+from agent.reasons import NO_REPORT
+from agent.tools.burnin.groups import Group
+from agent.tools.burnin.plan import AFTER
+from agent.tools.burnin.results import FILE, NodeResult
+from agent.tools.report import burn_ins, groups, reading, swaps
+from agent.tools.report.history import times
+from agent.tools.report.reading import Found
+from agent.tools.report.table import BaseRow, Cell, GroupRow, Row, Table
+from checks import Finding
+from checks.contract.findings import worst
+
+
+def merge(
+    folders: Sequence[str],
+    expected: Iterable[str],
+    tolerance: float,
+    *,
+    described: Sequence[Group] = (),
+    racks: Sequence[str] = (),
+    ask_slurm: Callable[[list[str]], Mapping[str, Finding]] | None = None,
+) -> Table:
+    """With `racks`, only those are shown, though all nodes are compared. `ask_slurm` says what holds nodes up."""
+    found, expected = reading.read(folders), set(expected)
+    accepted = {node for _, each in found.acceptances for node in each.nodes}
+    results: dict[str, list[tuple[str, NodeResult]]] = {}
+    for each in found.burn_ins:
+        results.setdefault(each[1].node, []).append(each)
+    tested = {node for _, result in found.tests for node in result.group.nodes}
+    if not (nodes := sorted({*results, *tested, *found.problems, *expected, *accepted}, key=_natural)):
+        raise UsageError(f"there is no {FILE} in {', '.join(folders)}, and no result of a test across nodes")
+
+    swapped = {node: swaps.find([result for _, result in own]) for node, own in results.items()}
+    notes = _notes(found)
+    rows = {
+        node: Row(node=node, findings=[*found.problems.get(node, ()), *notes.get(node, ())]) for node in nodes
+    }
+    counting = {node: burn_ins.fill(rows[node], own, swapped[node]) for node, own in results.items()}
+    burn_ins.mark_outliers(rows, counting, tolerance)
+    uncovered = {node: burn_ins.not_covered(own, rows[node], swapped[node]) for node, own in results.items()}
+    stages = sorted(_names(rows.values()), key=lambda name: name == AFTER)
+    for node, row in rows.items():
+        groups.fill_node(
+            row, [each for each in found.tests if node in each[1].group.nodes], swapped.get(node, ())
+        )
+        row.swaps = [swap.what for swap in swapped.get(node, ())]
+        # Among burn-ins, a test across nodes does not stand in for a node's own.
+        silent = node not in results and (results or node not in tested)
+        if silent and node in expected | accepted and not row.findings:
+            row.findings.append(NO_REPORT(node, f"{node} left no result"))
+        _conclude(row)
+    if ask_slurm and (held := [n for n in nodes if n in expected and rows[n].status in ("fail", "error")]):
+        for node, finding in ask_slurm(held).items():
+            _explain(rows[node], finding)
+
+    group_rows = groups.rows([*_known_groups(found, described, rows)], found.tests, swapped)
+    for group in group_rows:
+        _conclude(group, [rows[node] for node in group.nodes])
+        for node in group.nodes if group.kind == "rack" else ():
+            rows[node].rack = rows[node].rack or group.name
+    group_rows.sort(key=lambda group: (group.kind != "rack", group.kind != "pod", _natural(group.name)))
+    shown, group_rows = _within(racks, [*rows.values()], group_rows)
+    skipped = {name for group in group_rows for name, cell in group.stages.items() if cell.status == "skip"}
+    return Table(
+        status=worst(row.status for row in (*shown, *group_rows)),
+        stages=list(dict.fromkeys([*stages, *_names(shown)])),
+        nodes=shown,
+        not_covered=sorted(skipped.union(*(uncovered.get(row.node, ()) for row in shown))),
+        tests=_names(group_rows),
+        groups=group_rows,
+    )
+
+
+def _notes(found: Found) -> dict[str, list[Finding]]:
+    """Why a node is not through its latest acceptance."""
+
+    def last_result(folder: str) -> float:
+        times = [result.started for at, result in found.burn_ins if at.startswith(f"{folder}/")]
+        return max(times, default=0.0)
+
+    ordered = sorted(found.acceptances, key=lambda each: last_result(each[0]))
+    return {node: each.notes.get(node, []) for _, each in ordered for node in each.nodes}
+
+
+def _known_groups(found: Found, described: Sequence[Group], rows: Mapping[str, Row]) -> list[Group]:
+    """Narrowed to the report's nodes. A tray that none places is in the rack whose serial its GPUs give."""
+    known = [*described, *(group for _, each in found.acceptances for group in each.groups), *found.groups]
+    placed = {node for group in known if group.kind == "rack" for node in group.nodes}
+    chassis: dict[str, list[str]] = {}
+    for node, row in rows.items():
+        if node not in placed and (serial := next((p.chassis for p in row.inventory.parts if p.chassis), "")):
+            chassis.setdefault(serial, []).append(node)
+    known += [Group("rack", serial, nodes) for serial, nodes in chassis.items()]
+    return [Group(group.kind, group.name, [node for node in group.nodes if node in rows]) for group in known]
+
+
+def _conclude(row: BaseRow, members: Sequence[Row] = ()) -> None:
+    parts: list[Cell | Finding | Row] = [*row.stages.values(), *row.findings, *members]
+    row.status = worst(part.status for part in parts)
+    row.runs.sort(key=lambda run: run.started_at)
+    row.earlier_failures.sort(key=lambda failure: failure.started_at)
+    if failed := {failure.folder for failure in row.earlier_failures}:
+        row.note = f"failed {times(len(failed))} before"
+
+
+def _explain(row: Row, finding: Finding) -> None:
+    """A node that is drained or queued is not lost. One with a result gains the way to rerun it."""
+    lost = NO_REPORT(row.node, f"{row.node} left no result")
+    if lost in row.findings:
+        row.findings[row.findings.index(lost)] = finding
+    elif finding.reason != NO_REPORT.name and all(f.reason != finding.reason for f in row.findings):
+        row.findings.append(finding)
+
+
+def _within(
+    racks: Sequence[str], rows: list[Row], group_rows: list[GroupRow]
+) -> tuple[list[Row], list[GroupRow]]:
+    """Those racks and their nodes, with the pods that they are in."""
+    if not racks:
+        return rows, group_rows
+    known = {group.name: group.nodes for group in group_rows if group.kind == "rack"}
+    for name in racks:
+        if name not in known:
+            advice = suggestion(name, known) if known else "name a file that has the racks with --topology"
+            raise UsageError(f"there is no rack {name} in these results; {advice}")
+    nodes = {node for name in racks for node in known[name]}
+    rows = [row for row in rows if row.node in nodes]
+    group_rows = [group for group in group_rows if not nodes.isdisjoint(group.nodes)]
+    for group in group_rows:  # a node of another rack must not turn this report red
+        _conclude(group, [row for row in rows if row.node in group.nodes])
+    return rows, group_rows
+
+
+def _names(rows: Iterable[BaseRow]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row.stages))
+
+
+def _natural(name: str) -> list[tuple[int, str]]:
+    """So that gpu2 comes before gpu10."""
+    return [(len(part) if part.isdigit() else 0, part) for part in re.split(r"(\d+)", name)]
