@@ -25,7 +25,8 @@ _ENVIRONMENT = {
 
 def man() -> str:
     top = page_of(build())
-    lines = [f'.TH HEALTHCTL 1 "" "healthctl {__version__}" "User Commands"', ".nh", ".ad l"]
+    lines = [f'.TH HEALTHCTL 1 "" "healthctl {__version__}" "User Commands"', ".ad l"]
+    lines += [".nr HY 0", ".nh"]  # no hyphenation, which would split flags and paths
     lines += [".SH NAME", rf"healthctl \- {_roff(top.summary[0].lower() + top.summary[1:-1])}"]
     lines += [".SH SYNOPSIS", f".B {_roff(top.usage)}", ".SH DESCRIPTION", *_man_body(top)]
     for title, commands in top.groups().items():
@@ -44,6 +45,7 @@ def _man_body(page: Page) -> Iterator[str]:
     for argument in page.arguments:
         if page.commands or argument.typed != "-h, --help":
             yield _man_term(argument.typed, argument.text)
+    yield ".PP\n.I Examples"
     for example in page.examples:
         yield f".PP\n{_roff(example.text)}:\n.RS 4\n.EX\n{_roff(example.typed)}\n.EE\n.RE"
 

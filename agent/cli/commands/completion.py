@@ -10,6 +10,7 @@ Examples:
 """
 
 import argparse
+import re
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +24,11 @@ def run(arguments: argparse.Namespace) -> int:
 
     parser = build()
     _prepare(parser)
-    print(shtab.complete(parser, arguments.shell))
+    script = shtab.complete(parser, arguments.shell)
+    if arguments.shell == "zsh":
+        # shtab writes a list of arguments as "(*):", with which zsh completes only the first of them.
+        script = re.sub(r'"\(\*\)::?', '"*:', script)
+    print(script)
     return 0
 
 
