@@ -163,6 +163,71 @@ OUTLIER = BURNIN.reason(
     status="warn",
 )
 
+COLLECTIVE = Code("COLLECTIVE_FAILED")
+_THEN_RETEST = "Then run healthctl collective on its rack again."
+WRONG_DATA = COLLECTIVE.reason(
+    "WRONG_DATA",
+    "The node spoiled a collective's data with two partners that pass elsewhere.",
+    action=f"Run no job here: results may be silently wrong. Reset the GPU, or replace the part. {_THEN_RETEST}",
+    repair="reset",
+)
+HUNG = COLLECTIVE.reason(
+    "HUNG",
+    "A collective hung on this node with two partners that pass elsewhere.",
+    action=f"Run healthctl check on the node, and look for an Xid or a link that is down. {_THEN_RETEST}",
+)
+DIED = COLLECTIVE.reason(
+    "DIED",
+    "A collective ended in a crash or an error on this node with two partners that pass elsewhere.",
+    action=f"Read the evidence, run healthctl check on the node, and look for an Xid. {_THEN_RETEST}",
+)
+SLOW_NODE = COLLECTIVE.reason(
+    "SLOW_NODE",
+    "The node was far slower than its peers, each time, with two partners that are fast elsewhere.",
+    action=f"Check its cables, its NVLink and PCIe links, and whether a GPU is throttled. {_THEN_RETEST}",
+)
+SWITCH = COLLECTIVE.reason(
+    "SWITCH",
+    "Only groups whose traffic passes one switch fail or are slow, so none of its nodes is blamed.",
+    action="Check the switch, its uplinks and its error counters, then run healthctl collective again.",
+    scope="shared",
+)
+SETUP = COLLECTIVE.reason(
+    "SETUP",
+    "Every group failed, down to each pair of nodes. That points at the software or the fabric, not at a node.",
+    action="Look for one cause on all nodes: the library, NCCL_SOCKET_IFNAME, memlock, IMEX or a firewall.",
+    status="error",
+    scope="shared",
+)
+SLOW_GROUP = COLLECTIVE.reason(
+    "SLOW_GROUP",
+    "A group was slow each time, and no node stands out. It fails when it is below min_busbw_gbps.",
+    action="Look for what its nodes share: switches, firmware, power limits, ACS and the library's settings.",
+    status="warn",
+    scope="shared",
+)
+NO_CULPRIT = COLLECTIVE.reason(
+    "NO_CULPRIT",
+    "A group failed, but no node could be proven bad: there are too few partners, or all its pairs pass.",
+    action="Run healthctl check on these nodes, then healthctl collective with two or more good nodes added.",
+    status="error",
+    scope="shared",
+)
+NOT_REPEATED = COLLECTIVE.reason(
+    "NOT_REPEATED",
+    "A group failed and then passed, so a fault comes and goes. After wrong data this is a failure.",
+    action="Read the kernel logs and link counters of these nodes, and soak them with healthctl accept.",
+    status="error",
+    scope="shared",
+)
+NOT_TESTED = COLLECTIVE.reason(
+    "NOT_TESTED",
+    "Ranks could not start, the data took another path, a node had no partner, or the run was stopped.",
+    action="Remove the cause in the detail, then run healthctl collective again. The hardware's health is unknown.",
+    status="error",
+    scope="agent",
+)
+
 # The prolog's own reason, for when no part of healthctl can run.
 AGENT_DOWN = Reason(
     "AGENT_DOWN",
@@ -173,4 +238,4 @@ AGENT_DOWN = Reason(
     "agent",
 )
 
-CODES = (CHECK_ERROR, AGENT, VALIDATION, MAINTENANCE, NODE, BURNIN)
+CODES = (CHECK_ERROR, AGENT, VALIDATION, MAINTENANCE, NODE, BURNIN, COLLECTIVE)

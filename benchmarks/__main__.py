@@ -2,7 +2,7 @@ import os
 import platform
 import sys
 
-from benchmarks import commands, events, fleet, footprint, scale
+from benchmarks import commands, culprits, events, fleet, footprint, scale
 
 SUITES = {
     "commands": commands.whole_processes,
@@ -13,6 +13,7 @@ SUITES = {
     "storm": events.storm,
     "scale": scale.tenfold,
     "fleet": fleet.simulated_month,
+    "culprits": culprits.in_288_nodes,
 }
 
 if unknown := set(sys.argv[1:]) - SUITES.keys():

@@ -13,10 +13,12 @@ Path = Literal["nvlink", "nics", "rails", "default"]
 Scope = Literal["rack", "pod", "whole"]
 # `error` says nothing about the hardware: a rank could not start, or the data took another path.
 Outcome = Literal["completed", "wrong", "hung", "died", "error"]
+Verdict = Literal["pass", "slow", "wrong", "hung", "died", "error"]
 
 TESTS: tuple[Test, ...] = ("all_reduce", "all_to_all")
 PATHS: tuple[Path, ...] = ("nvlink", "nics", "rails", "default")
 SCOPES: tuple[Scope, ...] = ("rack", "pod", "whole")
+BROKEN: tuple[Verdict, ...] = ("wrong", "died", "hung")  # the worst first
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -26,6 +28,7 @@ class Options(Struct, frozen=True, kw_only=True):
     message_mib: int = 256
     min_busbw_gbps: float | None = None
     backend: Literal["nccl", "xccl", "gloo"] = "nccl"  # the library, whether or not PyTorch calls it
+    beside_load: bool = False  # other work shares the GPUs, so no published figure holds
 
 
 class Gpu(Struct, frozen=True, omit_defaults=True):
@@ -120,6 +123,7 @@ class Row(Struct, frozen=True, kw_only=True):
     name: str
     nodes: list[str]
     status: Status
+    size: int = 0  # how many nodes it has when it is whole; 0 if unknown
     without: list[str] = []  # the nodes that had to be left out
     figures: list[Figure] = []
     findings: list[Finding] = []  # those of the conclusion that concern this group

@@ -75,7 +75,7 @@ def parse(text: str, source: str = "scontrol show topology") -> Topology:
                 below = hostlist.expand(keys.get("nodes", "")), hostlist.expand(keys.get("switches", ""))
             except UsageError as error:
                 raise UsageError(f"{source}, line {number}: {error}") from None
-            records[kind][keys[kind]] = below
+            records[kind].setdefault(keys[kind], below)  # a torus has more lines, without its nodes
     leaves, pods, spine = _tree(records["switchname"])
     blocks = {name: nodes for kind in _KINDS[1:] for name, (nodes, _) in records[kind].items()}
     aggregated = {name: blocks.pop(name) for name in records["aggregatedblock"]}
@@ -98,11 +98,10 @@ def arrange(
     cliques = {clique: members for clique, members in cliques.items() if len(members) > 1}
     racks = _narrowed(described.racks, nodes)
     source = described.source if racks else ""
-    if not all(_is_one_rack(members, racks, facts) for members in cliques.values()):
+    if misplaced := [members for members in cliques.values() if not _is_a_rack(members, racks, cliques)]:
         size = max(map(len, cliques.values()))
-        found = tuple(Group(f"clique{at}", tuple(them), size) for at, them in enumerate(cliques.values(), 1))
-        others = set(nodes).difference(*cliques.values())
-        racks = found + tuple(structs.replace(rack, size=0) for rack in _narrowed(racks, others))
+        found = tuple(Group(f"clique{at}", tuple(members), size) for at, members in enumerate(misplaced, 1))
+        racks = _narrowed(racks, set(nodes).difference(*misplaced)) + found
         source = "NVLink cliques" + (f" and {source}" if source else "")
     placed = {node for rack in racks for node in rack.nodes}
     if rest := tuple(node for node in nodes if node not in placed):
@@ -111,10 +110,10 @@ def arrange(
     return Topology(racks, leaves, pods, described.spine, source)
 
 
-def _is_one_rack(members: list[str], racks: Sequence[Group], facts: Mapping[str, NodeFacts]) -> bool:
-    """Whether a rack holds this clique, and no other."""
-    rack = next((rack for rack in racks if set(members) <= set(rack.nodes)), None)
-    return bool(rack and len({facts[node].clique for node in rack.nodes if node in facts} - {""}) == 1)
+def _is_a_rack(members: list[str], racks: Sequence[Group], cliques: Mapping[str, list[str]]) -> bool:
+    """Whether a rack holds this clique and no other. A node that fell out of the clique stays in its rack."""
+    rack = next((set(rack.nodes) for rack in racks if members[0] in rack.nodes), set())
+    return rack.issuperset(members) and sum(not rack.isdisjoint(each) for each in cliques.values()) == 1
 
 
 def _narrowed(groups: Iterable[Group], nodes: Iterable[str]) -> tuple[Group, ...]:

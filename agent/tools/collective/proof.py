@@ -1,0 +1,141 @@
+"""What the pairs that have run prove about nodes and switches."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from agent.tools.collective.bandwidth import Yardstick
+from agent.tools.collective.model import TrialResult
+from agent.tools.collective.network import SAME_LEAF, Network
+
+Nodes = tuple[str, ...]
+
+
+class Culprit(NamedTuple):
+    nodes: Nodes  # the one node, or those below the switch
+    failures: list[TrialResult]
+    switch: str = ""
+
+
+class Evidence:
+    """`spans` has each node under suspicion, with how far apart its group's nodes are. `good` groups passed."""
+
+    def __init__(
+        self,
+        network: Network,
+        yardstick: Yardstick,
+        spans: Mapping[str, int],
+        good: Iterable[Nodes],
+        pairs: Sequence[TrialResult],
+    ) -> None:
+        self.network, self.spans, self.noisy = network, spans, yardstick.noisy
+        self.passed: dict[str, None] = {}  # a set that keeps its order, since a plan must repeat exactly
+        self.reach: dict[str, int] = defaultdict(lambda: -1)  # the farthest that each leaf's nodes passed
+        self.failures: dict[str, list[TrialResult]] = defaultdict(list)
+        self.tried: dict[str, set[str]] = defaultdict(set)
+        self.passes: list[Nodes] = []
+        for nodes in good:
+            self._passed(nodes)
+        for result in pairs:
+            nodes, verdict = result.trial.nodes, yardstick.verdict(result)
+            for node in nodes:
+                self.tried[node].update(nodes)
+                if verdict not in ("pass", "error"):
+                    self.failures[node].append(result)
+            if verdict == "pass":
+                self._passed(nodes)
+        self._farthest = max(self.reach.values(), default=SAME_LEAF)
+
+    def _passed(self, nodes: Nodes) -> None:
+        self.passes.append(nodes)
+        self.passed |= dict.fromkeys(nodes)
+        span = self.network.span(nodes)
+        for leaf in {self.network.leaf[node] for node in nodes}:
+            self.reach[leaf] = max(self.reach[leaf], span)
+
+    def can_vouch(self, partner: str, node: str) -> bool:
+        """A partner whose own uplink may be the fault proves nothing about the node."""
+        distance = self.network.distance(node, partner)
+        if partner not in self.passed or (distance != SAME_LEAF and not self.network.connected):
+            return False
+        return self.reach[self.network.leaf[partner]] >= min(distance, self.spans[node], self._farthest)
+
+    def against(self, node: str) -> list[TrialResult]:
+        """Its failures with partners that pass elsewhere."""
+        return [result for result in self.failures[node] if self.can_vouch(partner_in(result, node), node)]
+
+    def has_two_partners(self, node: str) -> bool:
+        return len({partner_in(result, node) for result in self.against(node)}) >= 2
+
+    def is_proven_bad(self, node: str) -> bool:
+        if node in self.passed or not self.has_two_partners(node):
+            return False
+        against = self.against(node)
+        return not self.noisy or len(against) >= 3 or not any(map(was_only_slow, against))
+
+    def undecided(self) -> list[str]:
+        return [node for node in self.spans if node not in self.passed and not self.is_proven_bad(node)]
+
+    def culprits(self, groups: Sequence[Nodes]) -> list[Culprit]:
+        """`groups` are those under suspicion."""
+        found, cut_off = [], []
+        for node in filter(self.is_proven_bad, self.spans):
+            if self._leaf_works_for(node):
+                found.append(Culprit((node,), self.against(node)))
+            else:
+                cut_off.append(node)
+        found += self._switches_above(cut_off)
+        named = {node for culprit in found for node in culprit.nodes}
+        for group in groups:
+            if self.passes and named.isdisjoint(group) and (failures := self._failures_across(group)):
+                found.append(Culprit(group, failures, self.network.switch_above(group)))
+        return found
+
+    def _leaf_works_for(self, node: str) -> bool:
+        """Whether a neighbour passed over the way on which this node failed. A node without any stands alone."""
+        distance = min(self.network.span(result.trial.nodes) for result in self.against(node))
+        if self.reach[self.network.leaf[node]] >= distance:
+            return True
+        return len(self._below(self.network.leaf[node])) == 1 and self._farthest >= self.spans[node]
+
+    def _below(self, leaf: str) -> list[str]:
+        return [node for node in self.spans if self.network.leaf[node] == leaf]
+
+    def _switches_above(self, cut_off: Sequence[str]) -> list[Culprit]:
+        """Their leaves, or the pod where that is all of its leaves."""
+        network = self.network
+        # If nothing passes between leaves, no leaf stands out, and the switch that joins them is named.
+        leaves = {network.leaf[node] for node in cut_off if self._farthest >= self.spans[node]}
+        sound_pods = {network.pod(node) for node, leaf in network.leaf.items() if leaf not in leaves}
+        below: dict[str, list[str]] = defaultdict(list)
+        for node in self.spans:
+            if (leaf := network.leaf[node]) in leaves:
+                below[leaf if network.pod(node) in sound_pods else network.pod(node)].append(node)
+        return [
+            Culprit(
+                tuple(nodes), [r for node in nodes for r in self.against(node)], network.switch_above(nodes)
+            )
+            for nodes in below.values()
+        ]
+
+    def _failures_across(self, group: Nodes) -> list[TrialResult]:
+        """The group's pairs that cross its top switch, if all failed and no one node is in all of them."""
+        members, span = set(group), self.spans[group[0]]
+
+        def crosses(nodes: Nodes) -> bool:
+            return members.issuperset(nodes) and self.network.span(nodes) == span
+
+        failures = {r.trial: r for node in group for r in self.failures[node] if crosses(r.trial.nodes)}
+        telling = [result for result in failures.values() if not (self.noisy and was_only_slow(result))]
+        if not telling or any(map(crosses, self.passes)):
+            return []
+        return [] if members.intersection(*(result.trial.nodes for result in telling)) else telling
+
+
+def partner_in(result: TrialResult, node: str) -> str:
+    one, other = result.trial.nodes
+    return other if one == node else one
+
+
+def was_only_slow(failure: TrialResult) -> bool:
+    return failure.outcome == "completed"

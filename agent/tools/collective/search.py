@@ -1,0 +1,212 @@
+"""One test on one path in a scope's groups: run them, search those that fail, and run them without the culprits."""
+
+from collections import defaultdict
+from collections.abc import Generator, Mapping, Sequence
+
+from agent import reasons
+from agent.config.hostlist import compress
+from agent.tools.collective import pairing, wording
+from agent.tools.collective.bandwidth import Yardstick
+from agent.tools.collective.model import BROKEN, PATHS, Trial, TrialResult
+from agent.tools.collective.network import SAME_LEAF, Network
+from agent.tools.collective.proof import Culprit, Evidence, Nodes, was_only_slow
+from agent.tools.collective.record import Measure, Record, Step
+from agent.tools.collective.topology import Group
+from checks import Finding
+
+Rounds = Generator[list[Trial], list[TrialResult], None]  # yields a round's trials, and is sent their results
+
+MAX_RUNS = 5  # of one group
+MAX_ROUNDS = 8  # of pairs, between two runs
+
+
+class Search:
+    def __init__(self, record: Record, step: Step, groups: Sequence[Group], floor: float | None) -> None:
+        self.record, self.step = record, step
+        self.groups = {group.name: group.nodes for group in groups}
+        self.title = wording.title(step.test, step.path)
+        self.absent = record.left_out[step.test, step.path]
+        self.network = Network(record.topology, step.path)
+        self.yardstick = Yardstick(record.options, record.facts, floor)
+        self.results: list[TrialResult] = []
+        self.latest: dict[str, Measure] = {}
+        self.failures: dict[Nodes, list[TrialResult]] = defaultdict(list)
+
+    def rounds(self) -> Rounds:
+        pending = list(self.groups)
+        for run in range(1, MAX_RUNS + 1):
+            groups = {name: nodes for name in pending if len(nodes := self._present(name)) > 1}
+            if not groups:
+                break
+            yield from self._run(groups, search=False)
+            failed = [name for name in groups if self._must_search(name, last=run == MAX_RUNS)]
+            unjudged = [name for name in groups if run == 1 and self._needs_comparing(name)]
+            if failed or unjudged:
+                yield from self._search(failed + unjudged, run)
+            pending = [name for name in groups if name in failed or self._present(name) != groups[name]]
+        self._report_errors()
+        self._report_what_went_away()
+
+    def _present(self, name: str) -> Nodes:
+        return tuple(node for node in self.groups[name] if node not in self.absent)
+
+    def _run(self, groups: Mapping[str, Nodes], *, search: bool) -> Rounds:
+        record, yardstick, (scope, test, path) = self.record, self.yardstick, self.step
+        results = yield [
+            Trial(
+                name=name,
+                nodes=nodes,
+                test=test,
+                path=path,
+                scope="search" if search else scope,
+                round=record.rounds + 1,
+            )
+            for name, nodes in groups.items()
+        ]
+        record.rounds += 1
+        self.results += results
+        yardstick.add(results)
+        for result in results:
+            trial = result.trial
+            if not search:
+                measure = Measure(
+                    result, yardstick.verdict(result), yardstick.like(result), yardstick.published(result)
+                )
+                self.latest[trial.name] = record.measures[self.step, trial.name] = measure
+            if result.outcome == "error":
+                causes = {hint.node: hint.detail or result.detail for hint in result.hints}
+                if causes.keys() < set(trial.nodes):  # an error on all of them is about the test or the path
+                    record.could_not_start(causes, self.step)
+
+    def _must_search(self, name: str, *, last: bool) -> bool:
+        """Whether the group failed, and has tries left. If it has none, that is reported."""
+        result, verdict, *_ = self.latest[name]
+        if verdict in ("pass", "error"):
+            return False
+        failures = self.failures[result.trial.nodes]
+        failures.append(result)
+        tries = 2 if verdict == "slow" and not self.yardstick.noisy else 3
+        if len(failures) < tries and not last:
+            return True
+        self._give_up(name, failures)
+        return False
+
+    def _needs_comparing(self, name: str) -> bool:
+        """Whether pairs could show a slow part, which the group's own figure cannot for want of like groups."""
+        result, verdict, like, _ = self.latest[name]
+        nodes = result.trial.nodes
+        if verdict != "pass" or like is not None or len(nodes) < 3 or self.record.options.beside_load:
+            return False
+        return not self._parts_ran(nodes) or len({self.network.leaf[node] for node in nodes}) >= 3
+
+    def _parts_ran(self, nodes: Nodes) -> bool:
+        """Whether the racks or pods within this group ran this test, and all passed."""
+        smaller = [
+            measure.verdict
+            for (step, _), measure in self.record.measures.items()
+            if step[1:] == self.step[1:] and step != self.step and measure.result.trial.nodes[0] in nodes
+        ]
+        return set(smaller) == {"pass"}
+
+    def _search(self, names: Sequence[str], run: int) -> Rounds:
+        groups = [self._present(name) for name in names]
+        passed = [name for name, measure in self.latest.items() if measure.verdict == "pass"]
+        good = [nodes for name in passed if name not in names and (nodes := self._present(name))]
+        spans: dict[str, int] = {}
+        for group in groups:
+            spans |= dict.fromkeys(group, self.network.span(group))
+        start = len(self.results)
+        evidence = Evidence(self.network, self.yardstick, spans, good, [])
+        for turn in range(MAX_ROUNDS):
+            if not (pairs := pairing.next_pairs(evidence, groups, self.absent, run - 1 + turn)):
+                break
+            pairs += pairing.controls(evidence, good, pairs) if turn == 0 else []
+            yield from self._run({"+".join(pair): pair for pair in pairs}, search=True)
+            evidence = Evidence(self.network, self.yardstick, spans, good, self.results[start:])
+        for culprit in evidence.culprits(groups):
+            self._blame(culprit)
+        self._report_undecided(evidence)
+
+    def _blame(self, culprit: Culprit) -> None:
+        record = self.record
+        if culprit.switch:
+            record.switches.append(switch := wording.switch_blame(culprit, self.yardstick))
+            record.report(switch.finding, culprit.nodes, self.step)
+            # NVLink and the NICs have switches of their own, so the other can still be tested.
+            other = ("nvlink",) if self.network.connected else ("nics", "rails")
+            record.leave_out(culprit.nodes, paths=[path for path in PATHS if path not in other])
+        else:
+            record.blames.append(blame := wording.node_blame(culprit, record.facts, self.yardstick))
+            record.report(blame.finding, culprit.nodes, self.step)
+            record.leave_out(culprit.nodes)
+
+    def _report_undecided(self, evidence: Evidence) -> None:
+        """Nodes that only failed, though never with two good partners. Slowness is left to the group's next run."""
+        broke = {
+            node: failures
+            for node in evidence.spans
+            if node not in evidence.passed and node not in self.absent
+            if (failures := [result for result in evidence.failures[node] if not was_only_slow(result)])
+        }
+        if not broke:
+            return
+        failures = [result for each in broke.values() for result in each]
+        what = f"{self.title} on {compress(broke)} {wording.ending(failures[0])}"
+        if evidence.passes or len(broke) < 3:
+            too_few = "no two good partners are left to tell which node is at fault"
+            self._set_aside(
+                reasons.NO_CULPRIT("", f"{what}; {too_few}{wording.pointed_at(failures)}"), tuple(broke)
+            )
+        else:
+            self._set_aside(reasons.SETUP("", f"every group and every pair failed: {what}"), tuple(broke))
+
+    def _give_up(self, name: str, failures: list[TrialResult]) -> None:
+        last, nodes = failures[-1], failures[-1].trial.nodes
+        what = f"{self.title} in {name} {wording.ending(last, self.yardstick)}"
+        slow = all(map(was_only_slow, failures))
+        status = "warn" if slow and not all(map(self.yardstick.below_floor, failures)) else "fail"
+        if len(failures) > 1 and self.network.span(nodes) != SAME_LEAF and self._parts_ran(nodes):
+            culprit = Culprit(nodes, failures, self.network.switch_above(nodes))
+            switch = wording.switch_blame(culprit, self.yardstick, status=status)
+            self.record.switches.append(switch)
+            finding = switch.finding
+        elif slow:
+            finding = reasons.SLOW_GROUP(name, f"{what}; no node stands out in pairs", status=status)
+        else:
+            why = f"the search in pairs found no culprit{wording.pointed_at(failures)}"
+            finding = reasons.NO_CULPRIT(name, f"{what}; {why}", status=status)
+        if slow:
+            self.record.report(finding, nodes, self.step)
+        else:
+            self._set_aside(finding, nodes)
+
+    def _set_aside(self, finding: Finding, nodes: Nodes) -> None:
+        """These nodes would only fail the larger groups in the same way."""
+        self.record.report(finding, nodes, self.step)
+        self.record.leave_out(nodes, [self.step.test], [self.step.path])
+
+    def _report_errors(self) -> None:
+        errors: dict[str, list[str]] = defaultdict(list)
+        for name, (result, verdict, *_) in self.latest.items():
+            if verdict == "error" and len(self._present(name)) > 1:
+                errors[wording.ending(result)] += self._present(name)
+        for ending, nodes in errors.items():
+            finding = reasons.NOT_TESTED("", f"{self.title} on {compress(nodes)} {ending}")
+            self.record.report(finding, nodes, self.step)
+
+    def _report_what_went_away(self) -> None:
+        """A slow run that is not confirmed is noise. Any other failure needs a cause."""
+        for name, (result, verdict, *_) in self.latest.items():
+            if verdict == "pass" and any(map(was_only_slow, self.failures[result.trial.nodes])):
+                self.record.notes.append(f"{self.title} in {name} was slow at first, but not again.")
+        broken = [result for result in self.results if result.outcome in BROKEN]
+        unexplained = [result for result in broken if self.absent.isdisjoint(result.trial.nodes)]
+        told: set[str] = set()
+        # Wrong data comes first, and a pair says more than the group that it is in.
+        for result in sorted(unexplained, key=lambda each: (each.outcome != "wrong", len(each.trial.nodes))):
+            if told.isdisjoint(nodes := result.trial.nodes):
+                told.update(nodes)
+                what = f"{self.title} on {compress(nodes)} {wording.ending(result)}"
+                detail = f"{what}; it did not come again{wording.pointed_at([result])}"
+                status = "fail" if result.outcome == "wrong" else "error"
+                self.record.report(reasons.NOT_REPEATED("", detail, status=status), nodes, self.step)
