@@ -153,18 +153,22 @@ async def jobs_here(children: ChildGroup, slurm: SlurmTable) -> set[str]:
     return set(listing.split())
 
 
-async def run(children: ChildGroup, slurm: SlurmTable, program: str, *arguments: str) -> str:
+def environment(slurm: SlurmTable) -> dict[str, str]:
     # SQUEUE_* and SINFO_* would filter or reformat the answer.
     env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_", "SCONTROL_"))}
     env["PATH"] = slurm.bin_dir or ":".join(filter(None, [env.get("PATH"), _SEARCH_PATH]))
     env["SLURM_TIME_FORMAT"] = "%s"
     if slurm.conf:
         env["SLURM_CONF"] = slurm.conf
+    return env
+
+
+async def run(children: ChildGroup, slurm: SlurmTable, program: str, *arguments: str) -> str:
     outcome = await children.execute(
         [program, *arguments],
         lease=program,
         timeout=slurm.timeout_seconds,
-        env=env,
+        env=environment(slurm),
         keep_bytes=_LISTING_BYTES,
     )
     if outcome.error == f"{program}: {os.strerror(errno.ENOENT)}":

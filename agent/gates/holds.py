@@ -7,7 +7,7 @@ from agent.clock import Moment
 from agent.config.schema import VALIDATE, Spec
 from agent.engine import exclusive
 from agent.engine.node import Node
-from agent.gates import burnin_lease
+from agent.gates import burnin_lease, verdicts
 from agent.state import keys
 from agent.state.overrides import Overrides
 from checks import Finding
@@ -30,6 +30,7 @@ class Holds:
 
     def findings(self, now: Moment, gate: str = "") -> list[Finding]:
         found = self._overrides.holds(now, with_pause=not (self._despite_pause and gate == VALIDATE))
+        found += [verdict.finding for verdict in verdicts.read(self._node.store)]
         if burning := burnin_lease.held_by_another(self._node.leases):
             found.append(burnin_lease.denial(burning))
         if unknown := (store := self._node.store).unknown:

@@ -15,10 +15,11 @@ from agent.engine.monitor import Monitor
 from agent.engine.node import Node
 from agent.errors import UsageError
 from agent.events.kinds import OperatorActed
-from agent.gates import silencing
+from agent.gates import silencing, verdicts
 from agent.gates.gates import Gates
 from agent.gates.grace import GraceFiles
 from agent.gates.holds import Holds
+from agent.gates.verdicts import COLLECTIVE
 from agent.state import keys
 from agent.state.overrides import Overrides, Term
 from checks import Clear, ProbeError
@@ -65,6 +66,10 @@ class Operators:
     async def clear(self, action: Action) -> Receipt:
         if action.check == NODE and NODE not in self._monitor:
             return await self._clear_node(action)
+        if action.check == COLLECTIVE and (
+            COLLECTIVE not in self._monitor or verdicts.read(self._node.store)
+        ):
+            return await self._done("clear", action, verdicts.clear(self._node.store, action.subject))
         if action.check not in self._monitor and (lifted := self._lift(action)):
             return await self._done("clear", action, lifted.removeprefix("; "))
         spec = self._spec(action.check)

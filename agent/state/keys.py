@@ -11,6 +11,7 @@ FINISHED_JOBS = "jobs"  # the boot id, and the uptime at which each job ended
 RUNNING_JOBS = "jobs/running"  # the boot id, and the uptime at which each job started
 OPEN_FINDINGS = "findings"  # list[Open] by `Spec.key`
 HARDWARE_DRAINS = "drains"  # how many there have been, by check
+COLLECTIVE = "collective"  # list[Verdict], from tests across nodes
 LAST_GOOD_CONFIG = "config"  # list[Document]
 
 # These are followed by a check's `Spec.key`.
@@ -22,7 +23,7 @@ STATUS = "status/"  # the signature of the last result in history
 # Followed by another key: a copy of that fact, made when it could not be decoded.
 UNDECODABLE = "undecodable/"
 
-_MAY_DENY = (OVERRIDES, STANDING, EPISODE, DRAIN_HISTORY, MEMORY, VERDICT)
+_MAY_DENY = (OVERRIDES, STANDING, EPISODE, DRAIN_HISTORY, MEMORY, VERDICT, COLLECTIVE)
 
 
 def of_check(key: str) -> list[str]:

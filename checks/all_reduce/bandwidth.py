@@ -31,9 +31,9 @@ def collective_seconds(attempt: Attempt[Rank]) -> float:
     return min(rank.report.seconds for rank in attempt.ranks)
 
 
-def bus_gbps(attempt: Attempt[Rank], message_mib: int) -> float | None:
+def bus_gbps(attempt: Attempt[Rank], message_mib: int, test: str = "all_reduce") -> float | None:
     """None for one rank, which moves no data."""
     ranks, seconds = len(attempt.ranks), collective_seconds(attempt)
     if ranks == 1 or seconds <= 0:
         return None
-    return (message_mib << 20) / seconds / 1e9 * 2 * (ranks - 1) / ranks
+    return (message_mib << 20) / seconds / 1e9 * (2 if test == "all_reduce" else 1) * (ranks - 1) / ranks

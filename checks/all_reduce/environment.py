@@ -16,11 +16,11 @@ _DEFAULTS = {
     "NCCL_RAS_ENABLE": "0",  # it would listen on a fixed port, which a job's NCCL wants too
 }
 # NCCL sets up a network even on one node. A sick NIC must not fail a test of NVLink.
-_NO_NIC = {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
+NO_NIC = {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
 _TRANSPORTS = {
-    "nvlink": {**_NO_NIC, "NCCL_MNNVL_ENABLE": "0"},
+    "nvlink": {**NO_NIC, "NCCL_MNNVL_ENABLE": "0"},
     # NCCL drops MNNVL silently where it cannot have it. Only its INFO log says which it did.
-    "mnnvl": {**_NO_NIC, "NCCL_MNNVL_ENABLE": "1", "NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT"},
+    "mnnvl": {**NO_NIC, "NCCL_MNNVL_ENABLE": "1", "NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT"},
     "ib_loopback": {
         "NCCL_NET": "IB",  # fail rather than fall back to sockets
         "NCCL_IB_DISABLE": "0",
@@ -37,10 +37,13 @@ _ON_THIS_NODE = {
 }
 
 
+def base_environment(inherited: Mapping[str, str]) -> dict[str, str]:
+    return cleaned(inherited, _TUNING) | _DEFAULTS
+
+
 def rank_environment(inherited: Mapping[str, str], settings: Settings) -> dict[str, str]:
     return {
-        **cleaned(inherited, _TUNING),
-        **_DEFAULTS,
+        **base_environment(inherited),
         **_TRANSPORTS[settings.transport],
         **{name: str(value) for name, value in settings.env.items()},
         **_ON_THIS_NODE,

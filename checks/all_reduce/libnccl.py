@@ -21,6 +21,10 @@ NCCL: dict[str, tuple[Any, ...]] = {
     "ncclGetUniqueId": (POINTER(UniqueId),),
     "ncclCommInitRank": (POINTER(c_void_p), c_int, UniqueId, c_int),
     "ncclAllReduce": (c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p),
+    "ncclSend": (c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p),
+    "ncclRecv": (c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p),
+    "ncclGroupStart": (),
+    "ncclGroupEnd": (),
     "ncclCommGetAsyncError": (c_void_p, POINTER(c_int)),
     "ncclCommDestroy": (c_void_p,),
 }
@@ -46,7 +50,6 @@ class Nccl:
         self.version = f"NCCL {code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
 
     def open(self, rank: int, gpu: str, ranks: int) -> None:
-        self._rank, self._ranks = rank, ranks
         self._cuda.open(gpu)
         # Copies do not wait for such a stream, so they cannot hide a wait that returns early.
         self._cuda.call("cuStreamCreate", byref(self._stream), CU_STREAM_NON_BLOCKING)
@@ -56,9 +59,10 @@ class Nccl:
         self._call_nccl("ncclGetUniqueId", byref(unique))
         return bytes(unique)
 
-    def join(self, invitation: bytes, folder: str) -> None:
+    def join(self, invitation: bytes, rank: int, ranks: int) -> None:
+        self._ranks = ranks
         unique = UniqueId.from_buffer_copy(invitation)
-        self._call_nccl("ncclCommInitRank", byref(self._communicator), self._ranks, unique, self._rank)
+        self._call_nccl("ncclCommInitRank", byref(self._communicator), ranks, unique, rank)
         self._cuda.make_current()  # NCCL switches devices as it works
 
     def allocate(self, elements: int) -> None:
@@ -76,9 +80,22 @@ class Nccl:
         self._cuda.call("cuCtxSynchronize")  # the fill and the uploads return before they are done
 
     def all_reduce(self) -> None:
+        self._running = "all_reduce"
         source, result = self._buffers.values()
         operation = (self._elements, NCCL_FLOAT32, NCCL_SUM)
         self._call_nccl("ncclAllReduce", source, result, *operation, self._communicator, self._stream)
+
+    def all_to_all(self) -> None:
+        """As in nccl-tests: ncclAlltoAll came only with 2.28."""
+        self._running = "all_to_all"
+        source, result = self._buffers.values()
+        chunk = self._elements // self._ranks
+        self._call_nccl("ncclGroupStart")
+        for peer in range(self._ranks):
+            transfer = (chunk, NCCL_FLOAT32, peer, self._communicator, self._stream)
+            self._call_nccl("ncclSend", source + 4 * chunk * peer, *transfer)
+            self._call_nccl("ncclRecv", result + 4 * chunk * peer, *transfer)
+        self._call_nccl("ncclGroupEnd")
 
     def wait(self) -> None:
         """Poll: cuStreamSynchronize would spin, and would never hear of an error that only NCCL knows."""
@@ -89,7 +106,7 @@ class Nccl:
                 self._cuda.check("cuStreamQuery", result)
             self._call_nccl("ncclCommGetAsyncError", self._communicator, byref(state))
             if state.value != NCCL_IN_PROGRESS:
-                self._check_nccl("the all_reduce", state.value)
+                self._check_nccl(f"the {self._running}", state.value)
             if result != CUDA_ERROR_NOT_READY:
                 return
             time.sleep(min((time.perf_counter() - start) / 100, 0.02))  # adds at most 1% to a timing

@@ -22,6 +22,7 @@ class Mismatch(Struct):
     found: str  # as text, since JSON has no NaN
     expected: str
     absent: int | None = None  # the rank whose share is exactly what the sum lacks
+    senders: list[int] = []  # in an all_to_all, the first few ranks whose chunks were wrong
 
 
 class Report(BaseReport):
@@ -39,7 +40,7 @@ class Rank(BaseRank[Report]):
 
     @property
     def in_slow_step(self) -> bool:
-        return super().in_slow_step or "first all_reduce" in self.step
+        return super().in_slow_step or "first all_" in self.step
 
 
 def verified(attempt: Attempt[Rank]) -> bool:

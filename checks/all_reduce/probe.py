@@ -15,8 +15,8 @@ from checks.ranks.idle import choose, idle_gpus, only_visible
 from checks.ranks.observation import Attempt, Inventory
 from checks.readers.sysfs import entries
 
-MODULES = ("checks.all_reduce.rank", "checks.all_reduce.libnccl")
-_GLOO_RANKS = 4
+MODULES = tuple(f"checks.all_reduce.{name}" for name in ("rank", "data", "libnccl", "libtorch"))
+GLOO_RANKS = 4
 
 
 async def probe(context: Context, settings: Settings) -> Observation:
@@ -40,10 +40,10 @@ async def _observe(context: Context, settings: Settings) -> Observation:
     async with context.lease("gpus"):
         found = await idle_gpus(context, settings) if settings.on_nvidia else Inventory()
         seen = Observation(**structs.asdict(found))
-        gpus = choose(seen, settings.ranks) if settings.on_nvidia else [""] * (settings.ranks or _GLOO_RANKS)
+        gpus = choose(seen, settings.ranks) if settings.on_nvidia else [""] * (settings.ranks or GLOO_RANKS)
         if not gpus:
             return seen
-        program = _program(settings, gpus, only_visible(seen, gpus))
+        program = program_for(settings, gpus, only_visible(seen, gpus))
         first = await running.attempt(context, settings, program)
         seen.attempts.append(first)
         if _too_slow(first, settings) and context.remaining() > first.seconds:
@@ -58,7 +58,7 @@ def _too_slow(attempt: Attempt[Rank], settings: Settings) -> bool:
     return verified(attempt) and measured is not None and measured < (settings.min_busbw_gbps or 0)
 
 
-def _program(settings: Settings, gpus: list[str], visible: list[str]) -> running.Program[Rank]:
+def program_for(settings: Settings, gpus: list[str], visible: list[str]) -> running.Program[Rank]:
     iterations = 2 if settings.torch_backend == "gloo" else max(2, min(20, 5120 // settings.message_mib))
     return running.Program(
         modules=MODULES,

@@ -1,6 +1,7 @@
 """A rank's environment: the same test whether the agent, a shell or a job's prolog asks for it."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from checks.ranks.settings import PLACEMENT
 
@@ -18,11 +19,20 @@ def cleaned(inherited: Mapping[str, str], tuning: tuple[str, ...]) -> dict[str, 
     return kept | _DEFAULTS
 
 
-def placement(rank: int, ranks: int, visible: Sequence[str]) -> dict[str, str]:
+class Seat(NamedTuple):
+    """A rank's place in its communicator."""
+
+    rank: int
+    ranks: int
+
+
+def placement(local: Seat, seat: Seat, visible: Sequence[str]) -> dict[str, str]:
     """`visible` holds the UUIDs of the only GPUs that CUDA may see, if there are others."""
     return {
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         **({"CUDA_VISIBLE_DEVICES": ",".join(visible)} if visible else {}),
-        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks)),
+        "RANK": str(seat.rank),
+        "WORLD_SIZE": str(seat.ranks),
+        "LOCAL_RANK": str(local.rank),
+        "LOCAL_WORLD_SIZE": str(local.ranks),
     }

@@ -4,13 +4,18 @@ from msgspec import structs
 
 from checks import BUSY, NO_RESULT, Context, ProbeError
 from checks.ranks.observation import Inventory
-from checks.readers.nvml import observe_gpus, survey_gpus
+from checks.readers.nvml import Gpu, observe_gpus, survey_gpus
 from checks.readers.pci import nvidia_gpus
 from checks.rules.gpus import GpuChoice
 
 
 async def idle_gpus(context: Context, settings: GpuChoice) -> Inventory:
     """Raises unless every GPU is known to be idle."""
+    return (await survey(context, settings))[0]
+
+
+async def survey(context: Context, settings: GpuChoice, *, idle: bool = True) -> tuple[Inventory, list[Gpu]]:
+    """The inventory, and the readings behind it. Without `idle`, the GPUs may be in use."""
     on_bus = nvidia_gpus(context.paths.sysfs)
     # An ignored GPU is not asked: if it hung NVML, it would leave the ranks no time.
     chosen = [address for address in on_bus if not settings.ignores(address)]
@@ -25,8 +30,8 @@ async def idle_gpus(context: Context, settings: GpuChoice) -> Inventory:
     )
     for gpu in [] if seen.mig else gpus:
         if failure := gpu.failures.get("init"):
-            return structs.replace(seen, driver_error=failure.text)
-        if gpu.pids:
+            return structs.replace(seen, driver_error=failure.text), gpus
+        if gpu.pids and idle:
             pids = ", ".join(map(str, gpu.pids[:8]))
             raise ProbeError(BUSY(gpu.address, f"GPU {gpu.address} is in use by pid {pids}"))
         if gpu.pids is None:
@@ -35,7 +40,7 @@ async def idle_gpus(context: Context, settings: GpuChoice) -> Inventory:
             raise ProbeError(NO_RESULT(gpu.address, f"NVML cannot tell if GPU {gpu.address} is idle: {why}"))
         if seen.ignored and not gpu.uuid:
             raise ProbeError(NO_RESULT(gpu.address, f"NVML gives no UUID by which to pick GPU {gpu.address}"))
-    return seen
+    return seen, gpus
 
 
 def choose(seen: Inventory, ranks: int | None) -> list[str]:

@@ -6,7 +6,7 @@ import json
 import math
 import sys
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any, Generic
 
 import msgspec
@@ -14,15 +14,15 @@ from msgspec import Struct, structs
 
 from checks import Child, Context, Outcome, ProbeError, Reason
 from checks.ranks import folder
-from checks.ranks.environment import placement
+from checks.ranks.environment import Seat, placement
 from checks.ranks.examination import examine
 from checks.ranks.observation import AnyRank, Attempt, K
 from checks.ranks.settings import RankSettings
 from checks.ranks.verdict import UNKNOWN
+from checks.ranks.watching import Watch
 from checks.readers.processes import inspect
 
-_POLL_SECONDS = 0.05
-_SETTLE_SECONDS = 0.5  # after one rank broke, for the others to show whether they break too
+POLL_SECONDS = 0.05
 _WIND_UP_SECONDS = 0.8  # of the budget, for examining and stopping the ranks
 _DYING_SECONDS = 5
 
@@ -39,6 +39,55 @@ class Program(Struct, Generic[K], frozen=True, kw_only=True):
     gpus: list[str]  # each rank's PCI address; empty where it is no NVIDIA GPU
     visible: list[str]
     step_seconds: float = 0.0  # for which a rank stays in one step on purpose
+    seats: Sequence[Seat] = ()  # each rank's, where they join those of other nodes
+    log_variable: str = ""  # one that tells the library where to log; it is set to each rank's `log_file`
+
+
+class Ranks(Generic[K]):
+    """This node's ranks, while they run."""
+
+    def __init__(self, program: Program[K], place: str, children: list[Child[Any]]) -> None:
+        self.program, self.folder, self.children = program, place, children
+        self.examined: list[K] = []
+        self.oom_killed = False
+
+    def look(self) -> list[K]:
+        return _ranks(self.program, [child.outcome() for child in self.children])
+
+    async def examine(self) -> list[K]:
+        """Ending one rank changes what the others do, so all are examined first."""
+        self.examined = _ranks(self.program, await asyncio.gather(*map(examine, self.children)))
+        return self.examined
+
+
+@contextlib.asynccontextmanager
+async def started(context: Context, program: Program[K]) -> AsyncIterator[Ranks[K]]:
+    """None is left running afterwards, and those that were examined say if they would not die."""
+    oom_kills, count = _oom_kills(context.paths.procfs), len(program.gpus)
+    with contextlib.ExitStack() as stack:
+        try:
+            place = stack.enter_context(folder.create())
+            folder.install(place, program.modules)
+        except OSError as error:
+            raise ProbeError(program.harness("", f"the ranks cannot meet, so {UNKNOWN}: {error}")) from None
+        command = _command(program, place, context.remaining())
+        ranks = Ranks(program, place, [])
+        for number in range(count):
+            local = Seat(number, count)
+            env = {
+                **program.env,
+                **placement(local, program.seats[number] if program.seats else local, program.visible),
+                **({program.log_variable: log_file(place, number)} if program.log_variable else {}),
+            }
+            ranks.children.append(await context.launch(command, env=env))
+        yield ranks
+        await asyncio.gather(*(child.stop() for child in ranks.children))
+    await _await_deaths(context, ranks.examined)
+    ranks.oom_killed = _oom_kills(context.paths.procfs) != oom_kills
+
+
+def log_file(place: str, number: int) -> str:
+    return f"{place}/library-{number}.log"
 
 
 async def attempt(
@@ -49,26 +98,20 @@ async def attempt(
     on_move: Callable[[list[K]], Awaitable[None]] | None = None,
 ) -> Attempt[K]:
     """One run of all ranks. None is left running, and each one's log is kept. `on_move` sees them at each step."""
-    oom_kills, count = _oom_kills(context.paths.procfs), len(program.gpus)
-    with contextlib.ExitStack() as stack:
-        try:
-            place = stack.enter_context(folder.create())
-            folder.install(place, program.modules)
-        except OSError as error:
-            raise ProbeError(program.harness("", f"the ranks cannot meet, so {UNKNOWN}: {error}")) from None
-        command = _command(program, place, context.remaining())
-        children = [
-            await context.launch(command, env={**program.env, **placement(rank, count, program.visible)})
-            for rank in range(count)
-        ]
-        seen = await _watch(context, settings, program, children, on_move)
-        # Ending one rank changes what the others do, so all are examined first.
-        seen.ranks = _ranks(program, await asyncio.gather(*map(examine, children)))
-        await asyncio.gather(*(child.stop() for child in children))
-    await _await_deaths(context, seen.ranks)
-    seen.oom_killed = _oom_kills(context.paths.procfs) != oom_kills
+    async with started(context, program) as running:
+        watch = Watch(settings, program.step_seconds)
+        while True:
+            if watch.look(ranks := running.look()):
+                _show(context, ranks)
+                if on_move:
+                    await on_move(ranks)
+            if watch.over or context.remaining() <= _WIND_UP_SECONDS:
+                break
+            await running.children[next(r.number for r in ranks if r.outcome.hung)].wait(POLL_SECONDS)
+        seen = watch.attempt(await running.examine())
+    seen.oom_killed = running.oom_killed
     for rank in seen.ranks:
-        rank.log = await context.keep(f"{log_prefix}rank-{rank.number}.log", _log(rank))
+        rank.log = await context.keep(f"{log_prefix}rank-{rank.number}.log", log_of(rank))
     return seen
 
 
@@ -79,53 +122,12 @@ def _command(program: Program[Any], place: str, seconds: float) -> list[str]:
     return [*python, place, json.dumps(plan)]
 
 
-async def _watch(
-    context: Context,
-    settings: RankSettings,
-    program: Program[K],
-    children: Sequence[Child[Any]],
-    on_move: Callable[[list[K]], Awaitable[None]] | None,
-) -> Attempt[K]:
-    """Until all ranks have ended, none has moved for too long, or the budget is spent."""
-    start = moved = time.monotonic()
-    last_state = None
-    while True:
-        ranks = _ranks(program, [child.outcome() for child in children])
-        running = [rank for rank in ranks if rank.outcome.hung]
-        now = time.monotonic()
-        state = [(rank.position, rank.broke, rank.finished) for rank in ranks]
-        if state != last_state:
-            last_state, moved = state, now
-            _show(context, ranks)
-            if on_move:
-                await on_move(ranks)
-        over = not running or now - moved >= _patience(settings, program, ranks, running)
-        if over or context.remaining() <= _WIND_UP_SECONDS:
-            return Attempt(
-                ranks, now - start, now - moved, cut_short=not over, step_seconds=program.step_seconds
-            )
-        await children[running[0].number].wait(_POLL_SECONDS)
-
-
-def _patience(settings: RankSettings, program: Program[K], ranks: list[K], running: list[K]) -> float:
-    last = min(running, key=lambda rank: rank.position)
-    broken = [rank.position for rank in ranks if rank.broke]
-    # A rank that is still on its way, and needs no peer for it, may yet show that all GPUs fail alike.
-    if broken and not (
-        last.position <= min(broken) and last.stage in ("", "import", "device", *last.SOLO_STAGES)
-    ):
-        return _SETTLE_SECONDS
-    if last.in_slow_step:
-        return settings.startup_timeout_seconds
-    return program.step_seconds + settings.stall_timeout_seconds
-
-
 async def _await_deaths(context: Context, ranks: Sequence[AnyRank]) -> None:
     """A killed rank keeps its GPU until the driver has cleaned up after it."""
     start = time.monotonic()
     living = [(rank, seen.pid) for rank in ranks if (seen := rank.outcome.diagnosis)]
     while living := [(rank, pid) for rank, pid in living if inspect(pid)]:
-        await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.sleep(POLL_SECONDS)
         if (waited := time.monotonic() - start) >= _DYING_SECONDS or not context.remaining():
             for rank, pid in living:
                 rank.outlived_kill = waited if inspect(pid) else 0
@@ -154,7 +156,7 @@ def _oom_kills(procfs: str) -> str:
         return ""
 
 
-def _log(rank: AnyRank) -> bytes:
+def log_of(rank: AnyRank) -> bytes:
     outcome = rank.outcome
     sections = {
         str(rank): f"{outcome.end}, exit code {outcome.exit_code} {outcome.error}",

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from msgspec import Meta, field, structs
 
@@ -19,6 +19,8 @@ PLACEMENT = re.compile(
 
 
 class RankSettings(GpuChoice, frozen=True):
+    MAY_SET: ClassVar[tuple[str, ...]] = ()  # the variables of `PLACEMENT` that `env` may hold after all
+
     python: Annotated[str, Meta(pattern=r"^[^\x00]+$", description="a program's name or path")] = "python3"
     startup_timeout_seconds: Seconds = 120
     stall_timeout_seconds: Seconds = 30
@@ -28,7 +30,7 @@ class RankSettings(GpuChoice, frozen=True):
         for name, value in self.env.items():
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or "\0" in str(value):
                 raise ValueError(f"env: {name!r} is not a valid environment variable")
-            if PLACEMENT.fullmatch(name):
+            if PLACEMENT.fullmatch(name) and name not in self.MAY_SET:
                 raise ValueError(f"env may not set {name}: the check places its ranks and their rendezvous")
 
 

@@ -102,8 +102,8 @@ def slurm(slurm_version, lab_work):
         )
     with installed(unpacked.resolve()), contextlib.ExitStack() as clusters:
 
-        def start(nodes=1, conf="", hooks=None):
-            cluster = Cluster(slurm_version, nodes, conf, hooks)
+        def start(nodes=1, conf="", hooks=None, files=None):
+            cluster = Cluster(slurm_version, nodes, conf, hooks, files)
             return clusters.enter_context(contextlib.closing(cluster)).start()
 
         yield start

@@ -139,9 +139,10 @@ class Cluster:
 
     `conf` is added to slurm.conf. `hooks` maps its keys (Prolog, Epilog, HealthCheckProgram, RebootProgram)
     to every node's program, as `SlurmNode.set_hook` takes it. `version` is Slurm's, such as "24.11".
+    `files` has the text of others beside slurm.conf, such as topology.conf, by name.
     """
 
-    def __init__(self, version, nodes=1, conf="", hooks=None):
+    def __init__(self, version, nodes=1, conf="", hooks=None, files=None):
         assert 1 <= nodes <= 6
         self.version = version
         hooks = hooks or {}
@@ -172,12 +173,16 @@ class Cluster:
             "ProctrackType=proctrack/linuxproc",
             "MpiDefault=none",
             *(f"{key}={self.root / key}" for key in ["TaskProlog", *hooks]),
-            *(f"NodeName={n.name} NodeHostname={n.name} Port={next(PORTS)} CPUs=1" for n in self.nodes),
+            "NodeName=DEFAULT CPUs=1",
+            *(line for line in conf.splitlines() if line.startswith("NodeName=DEFAULT")),  # before the nodes
+            *(f"NodeName={n.name} NodeHostname={n.name} Port={next(PORTS)}" for n in self.nodes),
             "PartitionName=main Nodes=ALL Default=YES",
         ]
         if "SchedulerParameters" not in conf:
             lines.append("SchedulerParameters=batch_sched_delay=0")
         self.conf.write_text("\n".join([*lines, conf, ""]))
+        for name, text in (files or {}).items():
+            (self.root / name).write_text(text)
         (self.root / "cgroup.conf").write_text("CgroupPlugin=disabled\n" if version != "22.05" else "")
 
     def start(self):

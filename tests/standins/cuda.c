@@ -48,7 +48,7 @@ static int find_fault(const char *point, int call, char *action, int *code, char
     while (file && !found && fgets(line, sizeof line, file)) {
         *text = 0;
         found = sscanf(line, "%d %63s %d %15s %d %399[^\n]", &rank, name, &nth, action, code, text) >= 5 &&
-                (rank < 0 || rank == atoi(getenv("RANK"))) && !strcmp(name, point) && (!nth || nth == call);
+                (rank < 0 || rank == atoi(getenv("LOCAL_RANK"))) && !strcmp(name, point) && (!nth || nth == call);
     }
     if (file) fclose(file);
     return found;

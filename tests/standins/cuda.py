@@ -6,7 +6,8 @@ cuda.fail(2, "cuMemAlloc_v2", OUT_OF_MEMORY)
 eventually(cuda.reached)       # a rank has come to the fault
 cuda.install_cublas()          # for compute; set a small matrix_size
 
-A point is a function's exported name, `load`, `unload` or `kernel`. `call` picks its nth call.
+A point is a function's exported name, `load`, `unload`, `kernel` or `nic`. `call` picks its nth call.
+A rank is counted within its node.
 """
 
 import os
@@ -18,7 +19,7 @@ from tests.standins.build import header, shared_library
 EVERY_RANK = -1
 OUT_OF_MEMORY, ECC_UNCORRECTABLE, ILLEGAL_ADDRESS, SYSTEM_NOT_READY = 2, 214, 700, 802
 CUBLAS_NOT_INITIALIZED, CUBLAS_ALLOC_FAILED, CUBLAS_EXECUTION_FAILED = 1, 3, 13
-NCCL_SYSTEM_ERROR = 2
+NCCL_SYSTEM_ERROR, NCCL_REMOTE_ERROR = 2, 6
 
 _HERE = Path(__file__).parent
 
@@ -60,6 +61,10 @@ class Cuda:
         lines = (f"{each.upper()} {self.gpus.uuid(self.gpus.addresses.index(each))}\n" for each in addresses)
         self._node.write(self.folder / "devices", "".join(lines))
 
+    def connect(self, *, clique, nics, mb_per_second):
+        """What NCCL finds between this node and others. Clique 0 is none."""
+        self._node.write(self.folder / "network", f"{clique} {nics} {mb_per_second}\n")
+
     def fail(self, rank, point, code, text="", *, call=0):
         """Return `code`. NCCL logs `text` as a warning, CUDA on standard error."""
         self._add(rank, point, call, "fail", code, text)
@@ -79,7 +84,7 @@ class Cuda:
         self._add(rank, point, 0, "access", 0, path)
 
     def corrupt(self, rank, how, *, call=0):
-        """spoil_input, withhold, spoil_output, shift_output, drop_output, flip_read or stale_read."""
+        """spoil_input, spoil_sent, withhold, spoil_output, shift_output, drop_output, flip_read or stale_read."""
         self.fail(rank, how, 1, call=call)
 
     def miscalculate(self, rank, point="wrong", *, bit=0, call=0):
@@ -87,7 +92,7 @@ class Cuda:
         self.fail(rank, point, bit + 1, call=call)
 
     def slow(self, rank, what, percent):
-        """Run at this share of the speed: `product`, `memory`, `to_gpu` or `to_host`."""
+        """Run at this share of the speed: `product`, `memory`, `to_gpu`, `to_host`, `link` or `nic`."""
         self.fail(rank, f"{what}_speed", percent)
 
     def heal(self):

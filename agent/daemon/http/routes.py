@@ -23,6 +23,7 @@ from agent.engine.context import Run
 from agent.engine.results import Record
 from agent.errors import UsageError
 from agent.events.kinds import HoldsChanged, HookCalled, JobEnded, Progress
+from agent.gates import verdicts
 from agent.gates.gates import Answer
 from agent.gates.operators import Action
 from agent.state.entries import Query
@@ -87,6 +88,7 @@ class Routes:
             "/gate/": self._gate,
             "/v1/burnin": self._burn_in,
             "/v1/check": self._check,
+            "/v1/collective": self._collective,
             "/v1/epilog": self._epilog,
             "/v1/history": self._history,
             "/v1/slurm/sync": self._sync,
@@ -225,6 +227,11 @@ class Routes:
         self._monitor.void(self._node.config.checks)
         self._node.events.publish(HoldsChanged())
         return json({"result": "ok"})
+
+    async def _collective(self, request: BaseRequest) -> StreamResponse:
+        return await self.stream(
+            request, verdicts.take(self._node, await body(request, verdicts.Handover)), set()
+        )
 
     async def _epilog(self, request: BaseRequest) -> Response:
         if node := _node_name(request):

@@ -1,4 +1,4 @@
-"""A rank's side of the protocol. It gets a plan as its argument, and RANK and WORLD_SIZE in its environment.
+"""A rank's side of the protocol. It gets a plan as its argument, and its place in its environment.
 
 All ranks name the same steps on descriptor 3, each before taking it: a stage, once, then `STAGE: CALL`
 for its calls. So the number of steps that a rank has named says how far behind the others it is.
@@ -14,15 +14,19 @@ import sys
 import time
 import traceback
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
 CHANNEL = 3
+ANSWER = "answer"  # the author of what all nodes brought to a meeting
 
 
 class Member(ABC):
     def __init__(self, plan: dict[str, Any]) -> None:
         self.plan = plan
         self.rank, self.ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.local_rank = int(os.environ["LOCAL_RANK"])
+        self.local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
         self.report: dict[str, Any] = {}
         self.stage = ""
         self._meetings = 0
@@ -42,19 +46,39 @@ class Member(ABC):
     def calling(self, call: str) -> None:
         self.send(f"{self.stage}: {call}")
 
-    def meet(self, message: bytes = b"") -> bytes:
-        """Wait for all ranks to get here, without the library under test. Gives rank 0's message."""
+    def meet(self, notes: dict[str, str] | None = None) -> dict[str, str]:
+        """Wait for all ranks to get here, without the library under test. Gives the notes of them all."""
         self.calling("waiting for the other ranks")
+        return self.exchange(notes or {})
+
+    def exchange(self, notes: dict[str, str]) -> dict[str, str]:
+        """`meet`, without a step. Across nodes, healthctl collects the notes and leaves one answer."""
         self._meetings += 1
-        notes = [f"{self.plan['folder']}/meeting-{self._meetings}.{rank}" for rank in range(self.ranks)]
-        with open(f"{notes[self.rank]}.draft", "wb") as draft:
-            draft.write(message)
-        os.rename(draft.name, notes[self.rank])
-        for note in notes:
-            while os.path.basename(note) not in os.listdir(self.plan["folder"]):
-                time.sleep(0.01)
-        with open(notes[0], "rb") as first:
-            return first.read()
+        folder, meeting = self.plan["folder"], self._meetings
+        leave_notes(folder, meeting, self.local_rank, notes)
+        authors = [ANSWER] if self.plan.get("spans_nodes") else range(self.local_ranks)
+        while (found := read_notes(folder, meeting, authors)) is None:
+            time.sleep(0.01)
+        return found
+
+
+def leave_notes(folder: str, meeting: int, author: object, notes: dict[str, str]) -> None:
+    path = f"{folder}/meeting-{meeting}.{author}"
+    with open(f"{path}.draft", "w") as draft:
+        json.dump(notes, draft)
+    os.rename(draft.name, path)
+
+
+def read_notes(folder: str, meeting: int, authors: Iterable[object]) -> dict[str, str] | None:
+    """None until all of them have come."""
+    names = [f"meeting-{meeting}.{author}" for author in authors]
+    if not set(os.listdir(folder)).issuperset(names):
+        return None
+    notes: dict[str, str] = {}
+    for name in names:
+        with open(f"{folder}/{name}") as file:
+            notes.update(json.load(file))
+    return notes
 
 
 def serve(kind: type[Member]) -> None:

@@ -1,5 +1,7 @@
 """On PYTHONPATH, this breaks one rank of a real PyTorch: TORCH_FAULT is `RANK STAGE FAULT`.
 
+At COLLECTIVE, `slow` delays every all_reduce, and `spoils` changes what the rank adds to it.
+
 For compute it is `RANK PRODUCT TYPE:WHICH`: one element is wrong in the nth product of that type, in `all`
 of them, or in those of `fractions`. TYPE may be `any`.
 
@@ -41,12 +43,15 @@ def on_call(frame, event, argument):
     global calls
     name, nth = POINTS[stage]
     if frame.f_code.co_name == name and frame.f_code.co_filename.endswith(
-        ("rank.py", "pytorch.py", "distributed_c10d.py")
+        ("all_reduce/libtorch.py", "pytorch.py", "distributed_c10d.py")
     ):
         calls += 1
-        if calls == nth and fault == "wrong":
+        ours = frame.f_code.co_filename.endswith("libtorch.py")
+        if fault == "slow":
+            time.sleep(0.25 * ours)
+        elif (calls == nth and fault == "wrong") or (ours and fault == "spoils"):
             frame.f_locals["self"].buffers["result"][-1] += 1
-        elif calls == nth:
+        elif calls == nth and fault != "spoils":
             strike()
 
 
