@@ -142,7 +142,7 @@ QUEUED = BURNIN.reason(
 VOID = BURNIN.reason(
     "VOID",
     "The result is from before a part was swapped, so it describes other hardware.",
-    action="Run the whole burn-in again, and then the node's tests across nodes.",
+    action="Run the whole burn-in on the node with the new part, and then its tests across nodes.",
     status="error",
     scope="agent",
 )

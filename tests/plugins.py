@@ -29,6 +29,7 @@ LATCHED = PUPPET.reason("LATCHED", "It once failed.", action="Clear it.")
 OUTAGE = PUPPET.reason("OUTAGE", "Something shared failed.", action="Wait.", scope="shared")
 MEH = PUPPET.reason("MEH", "It was told to warn.", action="Look.", status="warn")
 VALUE = Metric("puppet_value", "Always 7.")
+SPEED = Metric("puppet_speed", "As told for each run.", better="higher")
 
 
 async def probe(context, settings) -> dict[str, str]:
@@ -43,6 +44,9 @@ async def probe(context, settings) -> dict[str, str]:
     if orders["do"] == "latch once":
         Path(settings.folder, "orders").write_text(json.dumps(orders | {"do": "pass"}))
         orders["do"] = "latch"
+    if orders["do"] == "speeds":  # the detail has one for each run
+        run = len(Path(settings.folder, "runs").read_text().split())
+        orders["detail"] = orders["detail"].split()[:run][-1]
     misbehave(orders["do"])
     return orders
 
@@ -67,6 +71,8 @@ def judge(case):
     latched = do == "latch" or (case.memory.latched and not case.cleared("part"))
     yield Remember(Memory(latched))
     yield VALUE(float("nan") if detail == "nan" else 7, part=detail)
+    if do == "speeds":
+        yield SPEED(float(detail))
     if do.startswith("busy"):
         yield BUSY("other", "as told")
         do = do.removeprefix("busy and ")

@@ -152,6 +152,81 @@ def test_with_a_job_for_each_node_one_that_the_prolog_denies_holds_up_no_other(s
         ["node2", "PASS"],
     ]
     assert cluster.nodes[0].reason().startswith("hc: VAST_NOT_READY[NOT_MOUNTED]")
+    assert "BURNIN[DRAINED]: node1 is drained: hc: VAST_NOT_READY[NOT_MOUNTED]" in report.stdout
+
+
+@pytest.mark.full
+@pytest.mark.every_slurm
+def test_a_rerun_tells_drained_and_queued_nodes_from_a_lost_one_and_its_advice_works(slurm):
+    cluster = slurm(nodes=4)
+    for node in cluster.nodes:
+        node.write("proc/1/comm", "slurmd\n")
+        node.configure(Share(node).table)
+    drained, busy, _, lost = cluster.nodes
+    drained.update("state=drain", "reason=hc: IMEX_NOT_READY[DOWN]: it is off")
+    other = cluster.sbatch("sleep 600", "-w", busy.name)
+    eventually(lambda: cluster.job_state(other) == "RUNNING")
+    lost.set_env(HEALTHCTL_CONFIG="/nowhere")
+
+    done = cluster.run(SCRIPT, "node[1-4]")
+    assert ("node1 is drained: hc: IMEX_NOT_READY[DOWN]" in done.stderr, "node2" in done.stderr) == (
+        True,
+        False,
+    )
+    *submitted, advice = done.stdout.splitlines()
+    jobs = [line.split()[-1] for line in submitted]
+    assert [cluster.wait(job, 200) for job in jobs[2:]] == ["COMPLETED", "FAILED"]
+
+    def report():
+        done = drained.healthctl(*shlex.split(advice.partition(": healthctl")[2]), "--json")
+        return {row["node"]: row["findings"] or row["status"] for row in json.loads(done.stdout)["nodes"]}
+
+    found = report()
+    print(done.stderr, found)
+    assert [found[name][0]["reason"] for name in ("node1", "node2", "node4")] == [
+        "DRAINED",
+        "QUEUED",
+        "NO_REPORT",
+    ]
+    assert (
+        f"so job {jobs[0]} cannot start: hc: IMEX_NOT_READY[DOWN]: it is off" in found["node1"][0]["detail"]
+    )
+    assert f"job {jobs[1]} is queued" in found["node2"][0]["detail"]
+
+    command = re.search(r"Run sudo healthctl (.*) on the node itself", found["node1"][0]["action"])[1]
+    cluster.run("scancel", jobs[0], other)
+    assert drained.healthctl(*shlex.split(command)).returncode == 0
+    assert cluster.wait(jobs[1], 200) == "COMPLETED"
+    lost.stop_slurmd()
+    lost.update("state=down", "reason=no power")
+    found = report()
+    assert [found[f"node{number}"] for number in (1, 2, 3)] == ["pass"] * 3
+    assert re.fullmatch(r"node4 is (down|not responding): no power", found["node4"][0]["detail"])
+
+
+@pytest.mark.full
+def test_a_job_burns_for_a_duration_and_its_report_has_slurms_racks(slurm):
+    switches = (
+        "SwitchName=rack1 Nodes=node1\nSwitchName=rack2 Nodes=node2\nSwitchName=top Switches=rack[1-2]\n"
+    )
+    cluster = slurm(nodes=2, conf="TopologyPlugin=topology/tree", files={"topology.conf": switches})
+    for node in cluster.nodes:
+        node.write("proc/1/comm", "slurmd\n")
+        node.configure(Share(node).table)
+    job = cluster.run("sbatch", "--parsable", "--nodes=2", SCRIPT, "--for", "25s").stdout.strip()
+    assert cluster.wait(job, 200) == "COMPLETED"
+    results = cluster.root / f"burnin-{job}"
+    rows = csv.DictReader((results / "report.csv").read_text().splitlines())
+    assert [(row["node"], row["rack"], row["status"]) for row in rows] == [
+        ("node1", "rack1", "pass"),
+        ("node2", "rack2", "pass"),
+    ]
+    assert re.search(r"\npod top +PASS +2 nodes: 2 pass", (cluster.root / f"burnin-{job}.out").read_text())
+    [file] = results.glob("node1-*/burnin.json")
+    result = json.loads(file.read_text())
+    kept = [f"round-{run['round']}" for run in result["stages"][0]["runs"]]
+    assert len(kept) + result["stages"][0]["rounds_dropped"] == result["rounds"] > 1
+    assert sorted(os.listdir(file.parent / "raw")) == sorted(kept)
 
 
 @pytest.mark.full

@@ -1,11 +1,15 @@
 """What changes from round to round of a long run: a digest, or a part's speed."""
 
+import math
 import statistics
 from collections.abc import Iterable
 
+from msgspec import structs
+
+from agent.engine.results import Record
 from agent.reasons import DIGEST_CHANGED, SLOWED
 from agent.tools.burnin.figures import Quantity, declared
-from agent.tools.burnin.results import Measurement
+from agent.tools.burnin.results import CheckRun, Measurement
 from checks import Finding
 
 # As in compute, which fails a GPU that is this far behind twice in a row. One slow round can be noise.
@@ -19,6 +23,18 @@ class Drift:
         self._digests: dict[Quantity, tuple[int, float]] = {}  # the first, with its round
         self._usual: dict[Quantity, list[float]] = {}
         self._slow_since: dict[Quantity, int] = {}
+
+    def run_of(self, number: int, record: Record) -> CheckRun:
+        """A check's run in round `number`. It fails if it differs from the earlier ones."""
+        result = record.result
+        measured = [
+            Measurement(sample.metric.name, sample.labels, sample.value, sample.metric.better)
+            for sample in record.samples
+            if sample.metric.kind == "gauge" and math.isfinite(sample.value)
+        ]
+        if changes := self.see(number, result.name, measured):
+            result = structs.replace(result, status="fail", findings=[*changes, *result.findings])
+        return CheckRun(number, result, measured)
 
     def see(self, number: int, check: str, measurements: Iterable[Measurement]) -> list[Finding]:
         """Compare what a check measured in round `number` with its earlier rounds, part by part."""

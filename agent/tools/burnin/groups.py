@@ -40,6 +40,7 @@ class GroupResult(Struct, frozen=True, kw_only=True):
     by_node: dict[str, list[Finding]] = {}
     figures: list[Figure] = []
     soaked_seconds: float = 0.0  # in the rounds of a soak that passed
+    passed: list[str] = []  # nodes that passed, even if the group did not
 
 
 class Acceptance(Struct, kw_only=True):

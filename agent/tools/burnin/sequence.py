@@ -18,7 +18,6 @@ from agent.engine.context import Run
 from agent.engine.jobs import Jobs
 from agent.engine.monitor import Monitor
 from agent.engine.node import Node
-from agent.engine.results import Record
 from agent.errors import UsageError
 from agent.events.kinds import Progress
 from agent.gates import burnin_lease
@@ -37,7 +36,6 @@ from agent.tools.burnin.results import (
     CheckRun,
     Dropped,
     Inventory,
-    Measurement,
     NodeResult,
     conclude,
     sightings,
@@ -196,17 +194,11 @@ class BurnIn:
             self._node.store.put(keys.CHECKPOINT + spec.key, None)
             record = await monitor.run_once(spec, Run(job=job, evidence_folder=raw, id=self._id))
             earlier = worst(run.result.status for run in runs if run.result.name == spec.name)
-            runs.append(self._beside_earlier_rounds(number, record))
+            runs.append(self._drift.run_of(number, record))
             await self._folder.keep(raw, record)
             # A good round must not reopen the gate that a bad one closed.
             if not record.busy and worst([earlier, record.result.status]) == record.result.status:
                 await self._tell_agent({spec.key: (spec.settings, structs.replace(record, case=None))})
-
-    def _beside_earlier_rounds(self, number: int, record: Record) -> CheckRun:
-        result, measured = record.result, _measurements(record)
-        if changes := self._drift.see(number, result.name, measured):
-            result = structs.replace(result, status="fail", findings=[*changes, *result.findings])
-        return CheckRun(number, result, measured)
 
     async def _obstacle(self) -> str:
         config = self._node.config
@@ -266,11 +258,3 @@ class BurnIn:
             stages=stages,
             not_covered=sorted({*results.report(found, self._id).not_covered, *unjudged} - {AFTER}),
         )
-
-
-def _measurements(record: Record) -> list[Measurement]:
-    return [
-        Measurement(sample.metric.name, sample.labels, sample.value, sample.metric.better)
-        for sample in record.samples
-        if sample.metric.kind == "gauge" and math.isfinite(sample.value)
-    ]

@@ -1,4 +1,4 @@
-"""The cells, runs and inventory that a node's row gets from its burn-ins."""
+"""The cells and runs that a node's row gets from its burn-ins."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -19,9 +19,8 @@ def fill(
     attempts: dict[str, list[tuple[Attempt, StageResult]]] = {}
     for folder, result in results:
         void = "a part was swapped since" if swaps.since(swapped, result.started) else ""
-        row.runs.append(Run(result.started_at, _what(result), result.status, result.job, folder, bool(void)))
-        if result.inventory.versions or result.inventory.parts:
-            row.inventory = result.inventory
+        status = worst(stage.status for stage in result.stages if stage.chosen)
+        row.runs.append(Run(result.started_at, _what(result), status, result.job, folder, bool(void)))
         for stage in result.stages:
             attempt = Attempt(_cell(stage, result, folder), void, ran=stage.chosen and stage.required)
             attempts.setdefault(stage.name, []).append((attempt, stage))
@@ -36,7 +35,7 @@ def fill(
 def not_covered(results: Sequence[tuple[str, NodeResult]], row: Row, swapped: Sequence[Swap]) -> set[str]:
     valid = {folder: set(r.not_covered) for folder, r in results if not swaps.since(swapped, r.started)}
     lapsed = {name for name, cell in row.stages.items() if name in valid.get(cell.folder, ())}
-    return set.intersection(*valid.values()) | lapsed
+    return set.intersection(*valid.values()) | lapsed if valid else set()
 
 
 def mark_outliers(

@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator
 
 from agent.clock import iso
-from agent.display import seconds_of
 from agent.reasons import NO_VERDICT
 from agent.tools.burnin.groups import Figure, Group, GroupResult, Kind
+from agent.tools.burnin.results import Inventory
 from agent.tools.collective import model
 from agent.tools.collective.model import Conclusion
 from checks import Finding
 from checks.contract.findings import worst
+from checks.readers.labels import Label
 
 COLUMN = "collective"  # in a node's row, all tests and paths together
 _KINDS: dict[model.Scope, Kind] = {"rack": "rack", "pod": "pod", "whole": "all"}
@@ -19,10 +20,8 @@ def groups(conclusion: Conclusion) -> list[Group]:
     return [Group(_KINDS[row.scope], row.name, row.nodes) for row in conclusion.rows]
 
 
-def results(conclusion: Conclusion, saved: float) -> list[GroupResult]:
+def results(conclusion: Conclusion, started: float) -> list[GroupResult]:
     """One for each test and path, so that a rerun of one does not replace another's failure."""
-    run = conclusion.run
-    started = seconds_of(run.started_at) if run.started_at else saved
     # It may have failed before there was any group.
     everyone = [*conclusion.passed, *conclusion.blamed, *conclusion.unproven]
     whole = model.Row(
@@ -33,6 +32,13 @@ def results(conclusion: Conclusion, saved: float) -> list[GroupResult]:
         for row in conclusion.rows or [whole]
         for figure in _figures(conclusion, row)
     ]
+
+
+def inventory(facts: model.NodeFacts) -> Inventory:
+    gpus = [
+        Label("GPU", gpu.address, model=gpu.model, serial=gpu.serial, uuid=gpu.uuid) for gpu in facts.gpus
+    ]
+    return Inventory(gpus, facts.versions)
 
 
 def made_up_for(result: GroupResult, others: Iterable[GroupResult]) -> bool:
@@ -60,11 +66,13 @@ def _result(conclusion: Conclusion, row: model.Row, figure: model.Figure, starte
     by_node: dict[str, list[Finding]] = {}
     for node, finding in _of_nodes(conclusion, row, figure):
         by_node.setdefault(node, []).append(finding)
-    # What is wrong with the row, and not with one of its figures, is wrong with them all.
-    explained = row.without or worst(each.status for each in row.figures) == row.status
-    status = worst([figure.status, *(f.status for found in by_node.values() for f in found)])
-    status = status if explained else worst([status, row.status])
     blames = [blame.finding for blame in conclusion.blames]
+    findings = [finding for finding in row.findings if finding not in blames]
+    shown, gravest = (worst(each.status for each in parts) for parts in (row.figures, findings))
+    # What is wrong with the row, and shows in none of its figures, is wrong with them all.
+    status = figure.status if worst([shown, gravest]) == shown else worst([figure.status, gravest])
+    findings = [] if status == "pass" else findings
+    status = worst([status, *(finding.status for found in by_node.values() for finding in found)])
     path = "" if figure.path == "default" else f"/{figure.path}"
     return GroupResult(
         test=f"{COLUMN}:{figure.test}{path}",
@@ -77,19 +85,23 @@ def _result(conclusion: Conclusion, row: model.Row, figure: model.Figure, starte
         finished_at=conclusion.run.finished_at,
         status=status,
         summary=figure.outcome,
-        findings=[] if status == "pass" else [f for f in row.findings if f not in blames],
+        findings=findings,
         by_node=by_node,
+        passed=conclusion.passed,
         figures=[] if figure.busbw_gbps is None else [Figure("bus bandwidth", figure.busbw_gbps, "GB/s")],
     )
 
 
 def _of_nodes(conclusion: Conclusion, row: model.Row, figure: model.Figure) -> Iterator[tuple[str, Finding]]:
     for blame in conclusion.blames:
-        if blame.node in row.nodes and (blame.test, blame.path) == (figure.test, figure.path):
+        # A pod that ran without a node does not answer for what its rack found.
+        here = blame.finding in row.findings or not any(blame.finding in r.findings for r in conclusion.rows)
+        if here and blame.node in row.nodes and (blame.test, blame.path) == (figure.test, figure.path):
             yield blame.node, blame.finding
     for node in row.without:
         if node in conclusion.unproven:
             named = [finding for finding in conclusion.findings if finding.subject == node]
-            yield from (
-                (node, f) for f in named or [NO_VERDICT(node, f"{node} was left out of the collective")]
+            left_out = NO_VERDICT(
+                node, f"{node} was left out of the collective", action="Run it again with this node."
             )
+            yield from ((node, finding) for finding in named or [left_out])

@@ -36,7 +36,8 @@ def write(table: Table, *, html: str | None = None, csv: str | None = None) -> N
 
 def as_csv(table: Table) -> str:
     """A row for each node and then each group: its stages, every figure, its findings, and then `_MORE`."""
-    rows: list[Row | GroupRow] = [*table.nodes, *table.groups]
+    # Of burn-ins alone, the rows are nodes alone: programs rely on that.
+    rows: list[Row | GroupRow] = [*table.nodes, *(table.groups if table.tests else ())]
     stages = list(dict.fromkeys([*table.stages, *table.tests]))
     cells = [(name, row.stages[name]) for name in stages for row in rows if name in row.stages]
     figures = list(dict.fromkeys((name, figure) for name, cell in cells for figure in cell.figures))

@@ -10,9 +10,11 @@ from agent.tools.report import swaps
 from agent.tools.report.history import Attempt, settle
 from agent.tools.report.swaps import Swap
 from agent.tools.report.table import Cell, GroupRow, Row, Run
-from checks.contract.findings import STATUSES, worst
+from checks.contract.findings import worst
 
 _KINDS = ("rack", "pod", "all")
+# A pass in its rack does not make up for a pod's test that says nothing of the node.
+_WORSE = ("pass", "skip", "warn", "error", "fail")
 
 Results = Sequence[tuple[str, GroupResult]]  # the oldest first, each with its folder
 
@@ -39,10 +41,13 @@ def rows(
 def fill_node(row: Row, results: Results, swapped: Sequence[Swap]) -> None:
     """A cell for each test: the worst over the node's rack, its pod and the whole."""
     attempts: dict[tuple[str, str], list[Attempt]] = {}
+    runs: dict[str, Run] = {}
     for folder, result in results:
         void = "a part was swapped since" if swaps.since(swapped, result.started) else ""
         own = result.by_node.get(row.node, [])
-        passed = result.status in ("pass", "warn") and result.finished_at is not None
+        passed = row.node in result.passed or (
+            result.status in ("pass", "warn") and result.finished_at is not None
+        )
         # If the group did not pass and another is at fault, the test says nothing of this node.
         status = worst([*(finding.status for finding in own), "pass" if passed else "skip"])
         where = f"{_column(result)} on {result.group.name}"
@@ -50,7 +55,11 @@ def fill_node(row: Row, results: Results, swapped: Sequence[Swap]) -> None:
         attempts.setdefault((result.test, result.group.kind), []).append(
             Attempt(cell, void, ran=status != "skip")
         )
-        row.runs.append(Run(result.started_at, where, status, result.job, folder, bool(void)))
+        # A collective has many tests and groups, but is one run.
+        what = result.test.partition(":")[0] if ":" in result.test else where
+        run = runs.setdefault(folder, Run(result.started_at, what, status, result.job, folder, bool(void)))
+        run.status = max(run.status, status, key=_WORSE.index)
+    row.runs += runs.values()
     stages = set(row.stages)
     for (test, _), each in attempts.items():
         name = test.partition(":")[0]
@@ -60,7 +69,7 @@ def fill_node(row: Row, results: Results, swapped: Sequence[Swap]) -> None:
 
 
 def _badness(cell: Cell) -> tuple[int, int]:
-    return STATUSES.index(cell.status), cell.earlier_failures
+    return _WORSE.index(cell.status), cell.earlier_failures
 
 
 def _row_of(found: Iterable[GroupRow], group: Group) -> GroupRow | None:
@@ -77,10 +86,18 @@ def _fill_group(row: GroupRow, results: Results, swapped: Mapping[str, Sequence[
         changed = [node for node in nodes if swaps.since(swapped.get(node, ()), result.started)]
         void = f"a part of {hostlist.compress(changed)} was swapped since" if changed else ""
         cell = _cell(result, folder)
-        cell.note = f"{len(nodes)} of {len(row.nodes)} nodes" if len(nodes) < len(row.nodes) else ""
+        cell.note = (
+            f"{len(nodes)} of {len(row.nodes)} nodes" if len(nodes) < len(row.nodes) and not void else ""
+        )
+        if blamed := [
+            node for node, found in result.by_node.items() if any(f.status == "fail" for f in found)
+        ]:
+            cell.note = f"blames {hostlist.compress(blamed)}"
         retests = suspects.get(test, set()) <= set(nodes)
         if retests:
-            suspects[test] = set(nodes) if cell.status == "fail" and not result.by_node else set()
+            suspects[test] = (
+                set(nodes) if cell.status == "fail" and not any(result.by_node.values()) else set()
+            )
         attempts.setdefault(test, []).append(Attempt(cell, void, cell.status != "skip", retests))
         what = f"{test} on {hostlist.compress(nodes)}"
         row.runs.append(Run(result.started_at, what, cell.status, result.job, folder, bool(void)))

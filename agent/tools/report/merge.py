@@ -8,10 +8,11 @@ from agent.errors import UsageError
 from agent.reasons import NO_REPORT
 from agent.tools.burnin.groups import Group
 from agent.tools.burnin.plan import AFTER
-from agent.tools.burnin.results import FILE, NodeResult
+from agent.tools.burnin.results import FILE, Inventory, NodeResult
 from agent.tools.report import burn_ins, groups, reading, swaps
 from agent.tools.report.history import times
 from agent.tools.report.reading import Found
+from agent.tools.report.swaps import Sighting, Swap
 from agent.tools.report.table import BaseRow, Cell, GroupRow, Row, Table
 from checks import Finding
 from checks.contract.findings import worst
@@ -36,7 +37,7 @@ def merge(
     if not (nodes := sorted({*results, *tested, *found.problems, *expected, *accepted}, key=_natural)):
         raise UsageError(f"there is no {FILE} in {', '.join(folders)}, and no result of a test across nodes")
 
-    swapped = {node: swaps.find([result for _, result in own]) for node, own in results.items()}
+    swapped = {node: swaps.find(found.sightings.get(node, ())) for node in nodes}
     notes = _notes(found)
     rows = {
         node: Row(node=node, findings=[*found.problems.get(node, ()), *notes.get(node, ())]) for node in nodes
@@ -46,10 +47,9 @@ def merge(
     uncovered = {node: burn_ins.not_covered(own, rows[node], swapped[node]) for node, own in results.items()}
     stages = sorted(_names(rows.values()), key=lambda name: name == AFTER)
     for node, row in rows.items():
-        groups.fill_node(
-            row, [each for each in found.tests if node in each[1].group.nodes], swapped.get(node, ())
-        )
-        row.swaps = [swap.what for swap in swapped.get(node, ())]
+        groups.fill_node(row, [each for each in found.tests if node in each[1].group.nodes], swapped[node])
+        row.swaps = [swap.what for swap in swapped[node]]
+        row.inventory = _inventory(found.sightings.get(node, ()), swapped[node])
         # Among burn-ins, a test across nodes does not stand in for a node's own.
         silent = node not in results and (results or node not in tested)
         if silent and node in expected | accepted and not row.findings:
@@ -75,6 +75,13 @@ def merge(
         tests=_names(group_rows),
         groups=group_rows,
     )
+
+
+def _inventory(sightings: Iterable[Sighting], swapped: Sequence[Swap]) -> Inventory:
+    """The latest that is not void. A burn-in's names the kernel, and is fuller than a collective's."""
+    valid = [each for each in sightings if not swaps.since(swapped, each.started)]
+    best = max(valid, key=lambda each: ("kernel" in each.inventory.versions, each.started), default=None)
+    return best.inventory if best else Inventory()
 
 
 def _notes(found: Found) -> dict[str, list[Finding]]:

@@ -111,7 +111,8 @@ class _Page:
         badge = _tag("span", row.status.upper(), css=f"badge {row.status}")
         # A link to what is inside a closed element opens it.
         content = _tag("div", *_history(row), *_evidence(row), id=self._anchors[id(row)])
-        summary = _tag("summary", badge, " ", _tag("b", row.title), " ", _tag("span", row.note, css="faint"))
+        gist = ", ".join(filter(None, [*dict.fromkeys(f.marker for _, f in row.troubles()), row.note]))
+        summary = _tag("summary", badge, " ", _tag("b", row.title), " ", _tag("span", gist, css="faint"))
         return _tag("details", summary, content, css=self._classes(row))
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
+from agent.clock import iso
+from agent.display import seconds_of
 from agent.errors import UsageError
 from agent.reasons import NO_REPORT
 from agent.tools.burnin.groups import ACCEPTANCE_FILE, GROUP_FILE, Acceptance, Group, GroupResult
@@ -13,6 +15,7 @@ from agent.tools.burnin.results import FILE, NodeResult
 from agent.tools.collective import topology
 from agent.tools.collective.model import Conclusion
 from agent.tools.report import collectives
+from agent.tools.report.swaps import Sighting
 from checks import Finding
 from decoding import decode, encoding_of, text_of
 
@@ -30,6 +33,7 @@ class Found(Struct):
     tests: list[tuple[str, GroupResult]] = []
     acceptances: list[tuple[str, Acceptance]] = []
     groups: list[Group] = []  # as topologies and saved collectives describe them
+    sightings: dict[str, list[Sighting]] = {}  # of each node's parts
     problems: dict[str, list[Finding]] = {}  # by node, or else by the name of what cannot be read
 
 
@@ -44,6 +48,9 @@ def read(paths: Sequence[str]) -> Found:
         else:
             reader.load(path, path, reader.collective)
     reader.found.burn_ins.sort(key=lambda each: each[1].started)
+    for _, result in reader.found.burn_ins:
+        seen = Sighting(result.started, result.started_at, result.inventory)
+        reader.found.sightings.setdefault(result.node, []).append(seen)
     tests = sorted(reader.found.tests, key=lambda each: each[1].started)
     reader.found.tests = [
         each for each in tests if not collectives.made_up_for(each[1], (r for _, r in tests))
@@ -117,8 +124,11 @@ class _Reader:
 
     def collective(self, file: str, text: str) -> None:
         conclusion = decode(text, Conclusion)
-        results = collectives.results(conclusion, os.path.getmtime(file))
-        self.found.tests += [(file, result) for result in results]
+        started = seconds_of(at) if (at := conclusion.run.started_at) else os.path.getmtime(file)
+        self.found.tests += [(file, result) for result in collectives.results(conclusion, started)]
+        for node, facts in conclusion.nodes.items():
+            seen = Sighting(started, iso(started), collectives.inventory(facts))
+            self.found.sightings.setdefault(node, []).append(seen)
         self.found.groups += collectives.groups(conclusion)
 
     def _descend(self, path: str, depth: int) -> None:

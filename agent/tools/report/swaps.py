@@ -1,33 +1,47 @@
-"""When a node's parts were swapped, as the inventories of its burn-ins show."""
+"""When a node's parts were swapped, as the inventories of its runs show."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from agent.tools.burnin.results import NodeResult
+from msgspec import structs
+
+from agent.tools.burnin.results import Inventory
 from checks.readers.labels import Label
 
 
+class Sighting(NamedTuple):
+    started: float
+    started_at: str
+    inventory: Inventory
+
+
 class Swap(NamedTuple):
-    """It happened some time before the burn-in that first saw the new part."""
+    """It happened some time before the run that first saw the new part."""
 
     before: float
     what: str
 
 
-def find(results: Sequence[NodeResult]) -> list[Swap]:
-    """From one node's results, the oldest first. A part that is missing or silent is remembered, not swapped."""
+def find(sightings: Iterable[Sighting]) -> list[Swap]:
+    """Of one node. A part that is missing or silent is remembered, and does not count as swapped."""
     known: list[Label] = []
     swaps = []
-    for result in results:
-        seen = [part for part in result.inventory.parts if _identities(part)]
-        absent = [old for old in known if not any(_same(old, part) for part in seen)]
-        new = [part for part in seen if not any(_same(old, part) for old in known)]
-        pairs = list(_replacements(known, absent, new))
+    for started, started_at, inventory in sorted(sightings, key=lambda each: each.started):
+        pairs = [
+            pair
+            for kind in dict.fromkeys(part.kind for part in inventory.parts)
+            for pair in _replacements(
+                *([p for p in parts if p.kind == kind] for parts in (known, inventory.parts))
+            )
+        ]
         if pairs:
-            changes = ", ".join(f"{_place(old)} ({_name(old)} to {_name(part)})" for old, part in pairs)
-            swaps.append(Swap(result.started, f"swapped before {result.started_at}: {changes}"))
-        gone = [old for old, _ in pairs]
-        known = [*(old for old in absent if old not in gone), *seen]
+            changes = ", ".join(f"{_place(new)} ({_name(old)} to {_name(new)})" for old, new in pairs)
+            swaps.append(Swap(started, f"swapped before {started_at}: {changes}"))
+        known = [part for part in known if all(part is not old for old, _ in pairs)]
+        for part in filter(_identities, inventory.parts):
+            old = next((old for old in known if _same(old, part)), part)
+            known = [each for each in known if each is not old]
+            known.append(structs.replace(part, serial=part.serial or old.serial, uuid=part.uuid or old.uuid))
     return swaps
 
 
@@ -36,13 +50,16 @@ def since(swaps: Sequence[Swap], started: float) -> Swap | None:
     return next((swap for swap in swaps if swap.before > started), None)
 
 
-def _replacements(known: list[Label], absent: list[Label], new: list[Label]) -> Iterator[tuple[Label, Label]]:
-    for kind in dict.fromkeys(part.kind for part in new):
-        had, lost, gained = ([part for part in parts if part.kind == kind] for parts in (known, absent, new))
-        pairs = [(old, part) for old in lost for part in gained if old.address == part.address]
-        if not pairs and lost == had:  # a new tray can have other addresses
-            pairs = list(zip(lost, gained, strict=False))
-        yield from ((old, part) for old, part in pairs if _same(old, part) is False)
+def _replacements(known: list[Label], now: list[Label]) -> list[tuple[Label, Label]]:
+    """Among parts of one kind: each that has gone, with the new one that stands for it."""
+    lost = [old for old in known if not any(_same(old, part) for part in now)]
+    new = [part for part in now if _identities(part) and not any(_same(old, part) for old in known)]
+    pairs = [(old, part) for old in lost for part in new if old.address == part.address]
+    if not pairs:  # firmware can renumber the bus, and a new tray can have other addresses
+        places = {old.address for old in known}
+        all_new = lost == known and places.isdisjoint(part.address for part in now)
+        pairs = list(zip(lost, (part for part in new if all_new or part.address in places), strict=False))
+    return [(old, part) for old, part in pairs if _same(old, part) is False]
 
 
 def _identities(part: Label) -> dict[str, str]:

@@ -30,7 +30,7 @@ from agent.tools.report.merge import merge
 from agent.tools.snapshots import file as snapshot_file
 from agent.tools.snapshots.replay import replay
 from checks.contract.judging import plain
-from tests.agent.tools.report.test_report import leave, stage
+from tests.agent.tools.report.results import leave, stage
 from tests.fuzz.targets.registry import as_file, target, text
 from tests.node import REPOSITORY
 

@@ -233,6 +233,7 @@ def test_it_refuses_a_node_that_has_another_job(node, dcgm):
         (["--only", "dgcm"], "did you mean dcgm"),
         (["--skip", ""], "one name or more"),
         (["--repeat", "0"], "from 1 to"),
+        (["--repeat", "2", "--for", "1h"], "not allowed with"),
         (["--output", "/proc/none"], "cannot create /proc/none/"),
     ],
 )

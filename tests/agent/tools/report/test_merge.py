@@ -1,39 +1,17 @@
 import csv
 import errno
-import itertools
 import os
 
-import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.engine.results import Result
 from agent.tools.burnin.plan import Stage
-from agent.tools.burnin.results import CheckRun, Measurement, NodeResult, conclude
+from agent.tools.burnin.results import CheckRun, Measurement, conclude
 from agent.tools.report import exports
 from agent.tools.report.merge import merge
-from checks import Reason
-
-BROKEN = Reason("DCGM_FAILED", "TEST_FAILED", "It failed.", "Call the vendor.")
-CLOCK = itertools.count()
-
-
-def stage(name, *values, metric="nvme_fio_read_bytes_per_second", fails="", required=True, chosen=True):
-    result = Result(name, name, "fail" if fails else "pass", None, 1.0, [BROKEN("", fails)] * bool(fails))
-    measured = [Measurement(metric, {"drive": f"d{next(CLOCK)}"}, value) for value in values]
-    runs = [CheckRun(1, result, measured)] if required and chosen else []
-    return conclude(Stage(name, ["its check"], required, "there is no GPU", chosen), runs, 1, "")
-
-
-def leave(root, node, *stages):
-    when = next(CLOCK)
-    folder = root / f"{node}-20260105T100000Z-{when:x}"
-    folder.mkdir()
-    times = {"started": when, "started_at": "", "finished_at": "", "stopped": "", "rounds": 1}
-    result = NodeResult(node=node, run_id="", job=None, status="pass", stages=stages, not_covered=[], **times)
-    (folder / "burnin.json").write_bytes(msgspec.json.encode(result))
-    return folder
+from tests.agent.tools.report.results import leave, stage
 
 
 def outliers(root, tolerance=0.1):
