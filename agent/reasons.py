@@ -189,7 +189,7 @@ SLOW_NODE = COLLECTIVE.reason(
 SWITCH = COLLECTIVE.reason(
     "SWITCH",
     "Only groups whose traffic passes one switch fail or are slow, so none of its nodes is blamed.",
-    action="Check the switch, its uplinks and its error counters, then run healthctl collective again.",
+    action="Check the switch and the links above and below it, then run healthctl collective again.",
     scope="shared",
 )
 SETUP = COLLECTIVE.reason(

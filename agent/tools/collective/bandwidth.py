@@ -1,13 +1,17 @@
 """Whether a trial was slow: against like groups, the site's floor and the published figures."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from agent.tools.collective.model import NodeFacts, Options, TrialResult, Verdict
 from agent.tools.collective.published import published_gbps
 
-_OF_LIKE, _OF_LIKE_IF_NOISY, _OF_PUBLISHED = 0.8, 0.25, 0.85
+# A group is slow below these shares.
+_OF_PUBLISHED = 0.85
+_OF_LIKE = 0.8
+OF_LIKE_IF_NOISY = 0.25
+
 _STEADY_MIB = 64
 _LIKE_SIZE = 0.8
 
@@ -35,13 +39,18 @@ class Yardstick:
         self.noisy = is_noisy(options)
         self._kinds: dict[tuple[str, ...], _Kind] = {}
         self._measured: dict[_Kind, list[TrialResult]] = {}
-        self._like: dict[_Kind, float | None] = {}
+        self._like: dict[_Kind, float] = {}
 
     def add(self, results: Iterable[TrialResult]) -> None:
-        self._like.clear()
         for result in results:
             if result.outcome == "completed" and result.busbw_gbps is not None:
                 self._measured.setdefault(self._kind(result), []).append(result)
+        for kind in self._measured:
+            alike = [each for other, found in self._measured.items() if _alike(kind, other) for each in found]
+            figures = sorted(gbps for each in _each_node_once(alike) for gbps in self._figures(each))
+            if len(figures) > 1 or len({frozenset(each.trial.nodes) for each in alike}) > 1:
+                # The upper quartile holds though most groups are slow.
+                self._like[kind] = figures[math.ceil(0.75 * (len(figures) - 1))]
 
     def verdict(self, result: TrialResult) -> Verdict:
         if result.outcome != "completed":
@@ -55,7 +64,7 @@ class Yardstick:
         if self.below_floor(result):
             return f"below min_busbw_gbps = {self.floor:g}"
         like = self.like(result)
-        if like and gbps < like * (_OF_LIKE_IF_NOISY if self.noisy else _OF_LIKE):
+        if like and gbps < like * (OF_LIKE_IF_NOISY if self.noisy else _OF_LIKE):
             return f"{gbps / like:.0%} of the {gbps_text(like)} that like groups reach"
         published = self.published(result)
         if published and gbps < published * _OF_PUBLISHED:
@@ -75,14 +84,8 @@ class Yardstick:
         return published_gbps(trial.test, trial.path, nodes, self.options.message_mib)
 
     def like(self, result: TrialResult) -> float | None:
-        """The upper quartile among groups of this hardware and size, which holds though most of them are slow."""
-        kind = self._kind(result)
-        if kind not in self._like:
-            alike = [each for other, found in self._measured.items() if _alike(kind, other) for each in found]
-            figures = sorted(gbps for each in alike for gbps in self._figures(each))
-            compared = len({each.trial.nodes for each in alike}) > 1 or len(figures) > len(alike)
-            self._like[kind] = figures[math.ceil(0.75 * (len(figures) - 1))] if compared else None
-        return self._like[kind]
+        """What groups of this hardware and size reach; None if no other was measured."""
+        return self._like.get(self._kind(result))
 
     def _figures(self, result: TrialResult) -> Iterable[float]:
         """Each rail counts as a group, so that one which is slow on all nodes stands out."""
@@ -95,6 +98,15 @@ class Yardstick:
             models = frozenset(each[0].model for each in gpus if each)
             self._kinds[nodes] = _Kind(models, max(map(len, gpus)), len(nodes))
         return self._kinds[nodes]
+
+
+def _each_node_once(results: Iterable[TrialResult]) -> Iterator[TrialResult]:
+    """A search runs slow nodes again and again, which must not make their figures the usual ones."""
+    counted: set[str] = set()
+    for result in sorted(results, key=lambda result: result.busbw_gbps or 0, reverse=True):
+        if counted.isdisjoint(result.trial.nodes):
+            counted.update(result.trial.nodes)
+            yield result
 
 
 def _alike(one: _Kind, other: _Kind) -> bool:

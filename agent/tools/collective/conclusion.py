@@ -177,16 +177,15 @@ def _notes(record: Record) -> Iterator[str]:
     if is_noisy(options):
         yield "Figures from CPU ranks or small messages are noisy: only a group many times slower is slow."
     unpublished = dict.fromkeys(
-        title(step.test, step.path)
+        title(step.test, step.path) + (" across racks" if step.path == "default" and len(paths) > 1 else "")
         for (step, _), measure in record.measures.items()
         if measure.verdict == "pass" and not measure.published_gbps and step[1:] != floor_at
     )
     if unpublished:
         size = judged_size_mib(record.facts.values())
-        yield (
-            f"With no floor or published figure, groups that are all slow alike pass {', '.join(unpublished)}."
-            + (f" There are figures at message_mib = {size}." if size and size != options.message_mib else "")
-        )
+        better = f" There are some at message_mib = {size}." if size and size != options.message_mib else ""
+        tests = ", ".join(unpublished)
+        yield f"With no floor or published figure, groups that are all slow would pass: {tests}.{better}"
     for part, versions in _versions(record.facts).items():
         if len(versions) > 1:
             yield f"The nodes differ in {part}: {', '.join(versions)}."

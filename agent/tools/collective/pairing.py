@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from agent.tools.collective.proof import Evidence, Nodes
+from agent.tools.collective.proof import Evidence, Nodes, partner_in
 
 _TRIES_AMONG_SUSPECTS = 3
 _FEWEST_CONTROLS = 4
@@ -32,7 +32,7 @@ def next_pairs(
     for group in groups:
         left = [n for n in group if n in suspects and len(evidence.tried[n]) <= _TRIES_AMONG_SUSPECTS]
         take(_among(evidence, left, turn))
-    return pairs or _rest_of_three(evidence, absent)
+    return pairs or _neighbours_in_their_place(evidence, absent) or _rest_of_three(evidence, absent)
 
 
 def controls(evidence: Evidence, good: Sequence[Nodes], pairs: Sequence[Nodes]) -> list[Nodes]:
@@ -79,6 +79,21 @@ def _with_good_partners(
         if partner:
             free[network.leaf[partner]].remove(partner)
             yield node, partner
+
+
+def _neighbours_in_their_place(evidence: Evidence, absent: Collection[str]) -> list[Nodes]:
+    """A node failed only with partners beyond its leaf. If a neighbour passes with one of them, the leaf works."""
+    network, busy = evidence.network, set(absent)
+    pairs: list[Nodes] = []
+    for leaf, node in {network.leaf[node]: node for node in evidence.cut_off()}.items():
+        neighbours = [other for other in evidence.passed if network.leaf[other] == leaf]
+        partners = [partner_in(result, node) for result in evidence.against(node)]
+        if any(other in evidence.tried[partner] for other in neighbours for partner in partners):
+            continue
+        if pair := next(filter(busy.isdisjoint, itertools.product(neighbours, partners)), None):
+            busy.update(pair)
+            pairs.append(pair)
+    return pairs
 
 
 def _rest_of_three(evidence: Evidence, absent: Collection[str]) -> list[Nodes]:

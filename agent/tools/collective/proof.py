@@ -1,14 +1,18 @@
 """What the pairs that have run prove about nodes and switches."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from statistics import median_low
 from typing import NamedTuple
 
-from agent.tools.collective.bandwidth import Yardstick
+from agent.tools.collective.bandwidth import OF_LIKE_IF_NOISY, Yardstick
 from agent.tools.collective.model import TrialResult
 from agent.tools.collective.network import SAME_LEAF, Network
 
 Nodes = tuple[str, ...]
+
+_FAILURES_IF_NOISY = 4
 
 
 class Culprit(NamedTuple):
@@ -34,6 +38,7 @@ class Evidence:
         self.failures: dict[str, list[TrialResult]] = defaultdict(list)
         self.tried: dict[str, set[str]] = defaultdict(set)
         self.passes: list[Nodes] = []
+        self._passing_gbps: list[float] = []
         for nodes in good:
             self._passed(nodes)
         for result in pairs:
@@ -44,6 +49,7 @@ class Evidence:
                     self.failures[node].append(result)
             if verdict == "pass":
                 self._passed(nodes)
+                self._passing_gbps.append(result.busbw_gbps or 0)
         self._farthest = max(self.reach.values(), default=SAME_LEAF)
 
     def _passed(self, nodes: Nodes) -> None:
@@ -70,20 +76,25 @@ class Evidence:
     def is_proven_bad(self, node: str) -> bool:
         if node in self.passed or not self.has_two_partners(node):
             return False
-        against = self.against(node)
-        return not self.noisy or len(against) >= 3 or not any(map(was_only_slow, against))
+        slow = [result.busbw_gbps or 0 for result in self.against(node) if was_only_slow(result)]
+        if not (self.noisy and slow):
+            return True
+        # One lucky pair can make all others look slow, so the node must also be far below the usual pair.
+        usual = median_low(self._passing_gbps or [0])
+        return len(self.against(node)) >= _FAILURES_IF_NOISY and median_low(slow) < OF_LIKE_IF_NOISY * usual
 
     def undecided(self) -> list[str]:
         return [node for node in self.spans if node not in self.passed and not self.is_proven_bad(node)]
 
+    def cut_off(self) -> list[str]:
+        """Nodes that are proven bad, unless the fault is in the way to them."""
+        return [node for node in self.spans if self.is_proven_bad(node) and not self._leaf_works_for(node)]
+
     def culprits(self, groups: Sequence[Nodes]) -> list[Culprit]:
         """`groups` are those under suspicion."""
-        found, cut_off = [], []
-        for node in filter(self.is_proven_bad, self.spans):
-            if self._leaf_works_for(node):
-                found.append(Culprit((node,), self.against(node)))
-            else:
-                cut_off.append(node)
+        cut_off = self.cut_off()
+        bad = [node for node in self.spans if self.is_proven_bad(node) and node not in cut_off]
+        found = [Culprit((node,), self.against(node)) for node in bad]
         found += self._switches_above(cut_off)
         named = {node for culprit in found for node in culprit.nodes}
         for group in groups:
@@ -106,6 +117,7 @@ class Evidence:
         network = self.network
         # If nothing passes between leaves, no leaf stands out, and the switch that joins them is named.
         leaves = {network.leaf[node] for node in cut_off if self._farthest >= self.spans[node]}
+        leaves |= self._leaves_with_no_way_out()
         sound_pods = {network.pod(node) for node, leaf in network.leaf.items() if leaf not in leaves}
         below: dict[str, list[str]] = defaultdict(list)
         for node in self.spans:
@@ -118,18 +130,37 @@ class Evidence:
             for nodes in below.values()
         ]
 
+    def _leaves_with_no_way_out(self) -> set[str]:
+        """Their nodes pass with each other, but fail with partners that do pass that far away."""
+        network = self.network
+        outward: dict[str, list[TrialResult]] = defaultdict(list)
+        for node in self.spans:
+            if node in self.passed and self.reach[network.leaf[node]] == SAME_LEAF:
+                for result in self.against(node):
+                    partner = partner_in(result, node)
+                    if self.reach[network.leaf[partner]] >= network.distance(node, partner) > SAME_LEAF:
+                        outward[network.leaf[node]].append(result)
+        return {leaf for leaf, failures in outward.items() if self._shared_fault(failures)}
+
+    def _shared_fault(self, failures: Iterable[TrialResult]) -> bool:
+        """Whether two of these pairs have no node in common. Noisy slowness counts only once it is confirmed."""
+        pairs = [
+            set(result.trial.nodes)
+            for result in failures
+            if not (self.noisy and was_only_slow(result)) or any(map(self.is_proven_bad, result.trial.nodes))
+        ]
+        return any(one.isdisjoint(other) for one, other in itertools.combinations(pairs, 2))
+
     def _failures_across(self, group: Nodes) -> list[TrialResult]:
-        """The group's pairs that cross its top switch, if all failed and no one node is in all of them."""
+        """The group's pairs that cross its top switch, if all failed and no one node explains it."""
         members, span = set(group), self.spans[group[0]]
 
         def crosses(nodes: Nodes) -> bool:
             return members.issuperset(nodes) and self.network.span(nodes) == span
 
         failures = {r.trial: r for node in group for r in self.failures[node] if crosses(r.trial.nodes)}
-        telling = [result for result in failures.values() if not (self.noisy and was_only_slow(result))]
-        if not telling or any(map(crosses, self.passes)):
-            return []
-        return [] if members.intersection(*(result.trial.nodes for result in telling)) else telling
+        shared = self._shared_fault(failures.values()) and not any(map(crosses, self.passes))
+        return list(failures.values()) if shared else []
 
 
 def partner_in(result: TrialResult, node: str) -> str:

@@ -33,14 +33,15 @@ class Search:
         self.failures: dict[Nodes, list[TrialResult]] = defaultdict(list)
 
     def rounds(self) -> Rounds:
-        pending = list(self.groups)
+        pending, compared = list(self.groups), set[str]()
         for run in range(1, MAX_RUNS + 1):
             groups = {name: nodes for name in pending if len(nodes := self._present(name)) > 1}
             if not groups:
                 break
             yield from self._run(groups, search=False)
             failed = [name for name in groups if self._must_search(name, last=run == MAX_RUNS)]
-            unjudged = [name for name in groups if run == 1 and self._needs_comparing(name)]
+            unjudged = [name for name in groups if name not in compared and self._needs_comparing(name)]
+            compared.update(unjudged)
             if failed or unjudged:
                 yield from self._search(failed + unjudged, run)
             pending = [name for name in groups if name in failed or self._present(name) != groups[name]]
@@ -95,18 +96,20 @@ class Search:
         """Whether pairs could show a slow part, which the group's own figure cannot for want of like groups."""
         result, verdict, like, _ = self.latest[name]
         nodes = result.trial.nodes
-        if verdict != "pass" or like is not None or len(nodes) < 3 or self.record.options.beside_load:
+        if verdict != "pass" or like is not None or self.record.options.beside_load:
+            return False
+        if sum(len(self._present(each)) for each in self.groups) < 3:
             return False
         return not self._parts_ran(nodes) or len({self.network.leaf[node] for node in nodes}) >= 3
 
     def _parts_ran(self, nodes: Nodes) -> bool:
-        """Whether the racks or pods within this group ran this test, and all passed."""
-        smaller = [
-            measure.verdict
+        """Whether each of these nodes passed this test in a smaller group."""
+        smaller = (
+            measure.result.trial.nodes
             for (step, _), measure in self.record.measures.items()
-            if step[1:] == self.step[1:] and step != self.step and measure.result.trial.nodes[0] in nodes
-        ]
-        return set(smaller) == {"pass"}
+            if step[1:] == self.step[1:] and step != self.step and measure.verdict == "pass"
+        )
+        return not set(nodes).difference(*smaller)
 
     def _search(self, names: Sequence[str], run: int) -> Rounds:
         groups = [self._present(name) for name in names]
@@ -141,19 +144,19 @@ class Search:
             record.leave_out(culprit.nodes)
 
     def _report_undecided(self, evidence: Evidence) -> None:
-        """Nodes that only failed, though never with two good partners. Slowness is left to the group's next run."""
+        """Nodes that only failed, with no proof of why. Doubtful slowness is left to the group's next run."""
         broke = {
-            node: failures
+            node: evidence.failures[node]
             for node in evidence.spans
             if node not in evidence.passed and node not in self.absent
-            if (failures := [result for result in evidence.failures[node] if not was_only_slow(result)])
+            if evidence.is_proven_bad(node) or not all(map(was_only_slow, evidence.failures[node]))
         }
         if not broke:
             return
         failures = [result for each in broke.values() for result in each]
-        what = f"{self.title} on {compress(broke)} {wording.ending(failures[0])}"
+        what = f"{self.title} on {compress(broke)} {wording.ending(failures[0], self.yardstick)}"
         if evidence.passes or len(broke) < 3:
-            too_few = "no two good partners are left to tell which node is at fault"
+            too_few = "too few good nodes are left to prove a node or a switch bad"
             self._set_aside(
                 reasons.NO_CULPRIT("", f"{what}; {too_few}{wording.pointed_at(failures)}"), tuple(broke)
             )
@@ -181,9 +184,9 @@ class Search:
             self._set_aside(finding, nodes)
 
     def _set_aside(self, finding: Finding, nodes: Nodes) -> None:
-        """These nodes would only fail the larger groups in the same way."""
+        """These nodes would only fail the larger groups in the same way, as would a mix of all paths."""
         self.record.report(finding, nodes, self.step)
-        self.record.leave_out(nodes, [self.step.test], [self.step.path])
+        self.record.leave_out(nodes, [self.step.test], [self.step.path, "default"])
 
     def _report_errors(self) -> None:
         errors: dict[str, list[str]] = defaultdict(list)

@@ -12,6 +12,7 @@ from agent.errors import UsageError
 from agent.tools.collective.model import NodeFacts
 
 MAX_BYTES = 16 << 20
+MAX_NAMES = 1_000_000  # in all host lists together
 _KINDS = ("switchname", "blockname", "aggregatedblock", "ringname", "torusname")
 
 
@@ -67,6 +68,7 @@ def read(path: Path) -> Topology:
 def parse(text: str, source: str = "scontrol show topology") -> Topology:
     """Lines that name no switch, block, ring or torus are passed over, so a flat topology has no racks."""
     records: dict[str, dict[str, tuple[list[str], list[str]]]] = {kind: {} for kind in _KINDS}
+    names = 0
     for number, line in enumerate(text.replace("\\\r\n", "").replace("\\\n", "").splitlines(), 1):
         words = (word.partition("=") for word in line.partition("#")[0].split())
         keys = {key.lower(): value.strip('"') for key, _, value in words if value != "(null)"}
@@ -75,6 +77,8 @@ def parse(text: str, source: str = "scontrol show topology") -> Topology:
                 below = hostlist.expand(keys.get("nodes", "")), hostlist.expand(keys.get("switches", ""))
             except UsageError as error:
                 raise UsageError(f"{source}, line {number}: {error}") from None
+            if (names := names + sum(map(len, below))) > MAX_NAMES:
+                raise UsageError(f"{source}, line {number}: its host lists have more than {MAX_NAMES} names")
             records[kind].setdefault(keys[kind], below)  # a torus has more lines, without its nodes
     leaves, pods, spine = _tree(records["switchname"])
     blocks = {name: nodes for kind in _KINDS[1:] for name, (nodes, _) in records[kind].items()}
@@ -135,6 +139,11 @@ def _tree(
     return _disjoint(leaves), _disjoint(pods), roots[0] if len(roots) == 1 else ""
 
 
+def _name(same: list[str]) -> str:
+    """An aggregated block's name is a host list already, and the first is that of the smallest."""
+    return same[0] if "[" in same[0] else hostlist.compress(same)
+
+
 def _disjoint(groups: Mapping[str, list[str]]) -> tuple[Group, ...]:
     """A node stays in the smallest group that has it. Switches above the very same nodes count as one."""
     names: dict[frozenset[str], list[str]] = {}
@@ -144,4 +153,4 @@ def _disjoint(groups: Mapping[str, list[str]]) -> tuple[Group, ...]:
     for members in sorted(names, key=len, reverse=True):
         owner |= dict.fromkeys(members, names[members][0])
     kept = ((same, [node for node in groups[same[0]] if owner[node] == same[0]]) for same in names.values())
-    return tuple(Group(hostlist.compress(same), tuple(nodes), len(nodes)) for same, nodes in kept if nodes)
+    return tuple(Group(_name(same), tuple(nodes), len(nodes)) for same, nodes in kept if nodes)
