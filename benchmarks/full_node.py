@@ -33,6 +33,7 @@ class FullNode(Node):
 
     def __init__(self, root, devices=8, as_nfs=False):
         super().__init__(root)
+        del self.env["SSL_CERT_FILE"]  # a real node's agent holds the certificates in memory
         addresses = [f"{0x10 + n // 8:04x}:{0x18 + n % 8:02x}:00.0" for n in range(devices)]
         self.gpus = Gpus(self, "gb300", addresses, 580)
         self.drives = install_drives(self, devices)

@@ -27,12 +27,18 @@ _BUILT_IN = (
     "vast",
     "xid",
 )
+# Listed so that the agent need not import these to learn that they run only when named.
+_NOT_AUTODETECTED = {"command", "compute", "dcgm", "nvme_fio", "nvme_selftest", "storage_bench", "vast"}
 ALIASES = {"vast_mount": "vast"}
 GENERIC = frozenset({"command"})  # these stand for no part of a node, so no report lists them as not covered
 
 
 def built_in_types() -> list[str]:
     return list(_BUILT_IN)
+
+
+def autodetected_types() -> list[str]:
+    return [name for name in _BUILT_IN if name not in _NOT_AUTODETECTED and built_in(name).autodetect]
 
 
 def built_in(check_type: str) -> Check[Any, Any, Any]:

@@ -39,7 +39,8 @@ class Node:
         self.socket = self.root / "run/agent.sock"
         self.state_dir = self.root / "state"
         self.log_file = self.root / "agent.log"
-        self.env = {**os.environ, "HEALTHCTL_CONFIG": str(self.config)}
+        # aiohttp loads the system's certificates when it is imported, which takes a sixth of an agent's start.
+        self.env = {**os.environ, "HEALTHCTL_CONFIG": str(self.config), "SSL_CERT_FILE": os.devnull}
         self.agent = None
         self.port = 0
         self.patience = 60  # seconds for one command

@@ -1,7 +1,6 @@
 """The agent's end of the fork server. A server that dies or freezes is replaced."""
 
 import asyncio
-import contextlib
 import itertools
 import os
 import signal
@@ -12,7 +11,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from agent.children import scope, server
+from agent.children import scope
 from agent.children.protocol import CHANNEL, Reply, Request
 from checks.readers.processes import inspect
 
@@ -23,38 +22,20 @@ _decode = msgspec.json.Decoder(Reply).decode
 
 
 class Launcher:
-    """With `in_scope`, the server and its children run outside the limits of the agent's unit."""
+    """Starts a server when one is needed, unless given one from `server.fork`.
 
-    def __init__(self, *, in_scope: bool = False) -> None:
+    With `in_scope`, the server and its children run outside the limits of the agent's unit.
+    """
+
+    def __init__(self, forked: tuple[socket.socket, int] | None = None, *, in_scope: bool = False) -> None:
         self.in_scope = in_scope
-        self._control: socket.socket | None = None
-        self._pid = 0
+        self._control = forked[0] if forked else None
+        self._pid = forked[1] if forked else 0
         self._listening = False
         self._unanswered_since: float | None = None
         self._unreaped: list[int] = []
         self._ids = itertools.count()
         self._listeners: dict[int, Callable[[Reply], None]] = {}
-
-    def fork_server(self) -> None:
-        """Make the server a copy of this process, which spares it a start-up and shares our memory.
-
-        Only before any thread or event loop exists.
-        """
-        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with theirs, contextlib.suppress(OSError):  # if it fails, `spawn` tries again and says why
-            if (pid := os.fork()) == 0:
-                try:
-                    os.setsid()
-                    os.dup2(theirs.fileno(), CHANNEL)
-                    ours.detach()
-                    theirs.detach()
-                    null = os.open(os.devnull, os.O_RDWR)
-                    for stream in range(CHANNEL):
-                        os.dup2(null, stream)
-                    server.serve()
-                finally:
-                    os._exit(0)
-            self._control, self._pid = ours, pid
 
     def start_server(self) -> socket.socket:
         if self._unanswered_since and time.monotonic() - self._unanswered_since > _FROZEN_AFTER:

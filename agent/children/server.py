@@ -18,6 +18,30 @@ from agent.children.protocol import CHANNEL, MAX_DESCRIPTORS, Reply, Request
 _decode = msgspec.json.Decoder(Request).decode
 
 
+def fork() -> tuple[socket.socket, int] | None:
+    """Make a server out of a copy of this process, which spares it a start-up. Gives its socket and its id.
+
+    Only before any thread or event loop exists. If it fails, the `Launcher` starts one and says why not.
+    """
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with theirs, contextlib.suppress(OSError):
+        if (pid := os.fork()) == 0:
+            try:
+                os.setsid()
+                os.dup2(theirs.fileno(), CHANNEL)
+                ours.detach()
+                theirs.detach()
+                null = os.open(os.devnull, os.O_RDWR)
+                for stream in range(CHANNEL):
+                    os.dup2(null, stream)
+                serve()
+            finally:
+                os._exit(0)
+        return ours, pid
+    ours.close()
+    return None
+
+
 def serve() -> None:
     """Start children on request until the agent is gone, then kill those that are left."""
     os.chdir("/")  # the caller's folder may be on the share that is about to hang

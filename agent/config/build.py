@@ -22,7 +22,7 @@ from agent.config.schema import (
 from agent.config.specs import NAME, Plugins, build_spec, type_of
 from agent.config.tables import Tables, suggestion
 from checks import BaseSettings
-from checks.catalog import ALIASES, built_in, built_in_types
+from checks.catalog import ALIASES, autodetected_types, built_in, built_in_types
 from checks.contract.findings import CHECK_ERROR
 
 Document = tuple[str, dict[str, Any]]
@@ -94,8 +94,8 @@ def build_config(documents: list[Document], plugins: Plugins, only: Sequence[str
     _check_guard_codes(tables, slurm, list(specs.values()))
     specs = {name: spec for name, spec in specs.items() if written[name].get("enabled", True)}
     if agent.autodetect:
-        for name in built_in_types():
-            if name not in written and built_in(name).autodetect:
+        for name in autodetected_types():
+            if name not in written:
                 specs[name] = spec_of(name, {}, named=False, others=settings)
     specs = dict(sorted(specs.items()))
     gates = _gates(tables, merged.get("gates", {}), specs)

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from agent import display, logs
+from agent.children import server
 from agent.children.launcher import Launcher
 from agent.config.schema import Config
 from agent.daemon.parts import Parts, assemble
@@ -28,8 +29,7 @@ def run(
     saved_log: SavedLog | None = None,
 ) -> Any:
     """`work`'s result as plain data. `state` is `read`, `write` or `none`. Call it before any thread starts."""
-    launcher = Launcher()
-    launcher.fork_server()
+    launcher = Launcher(server.fork())
     logs.start(logging.CRITICAL)
     if rejection:
         display.complain(rejection.detail)

@@ -1,8 +1,6 @@
 """Which Slurm jobs are on this node, so that a check that loads it stays out of their way."""
 
 import asyncio
-import os
-import re
 import time
 from collections.abc import Awaitable, Callable
 
@@ -12,12 +10,11 @@ from agent.engine.node import Node
 from agent.errors import SlurmError
 from agent.events.kinds import GateAnswered, JobAnnounced, JobEnded
 from agent.state import keys
-from checks import Step
+from checks.readers.jobs import running_jobs
 
 _REMEMBERED = 500
 # Without an epilog or an answer from Slurm, how long a prolog alone says that its job is here.
 _ANNOUNCED_SECONDS = 600
-_STEP_DAEMON = re.compile(rb"slurmstepd: \[(\d+)\.")
 
 
 class Jobs:
@@ -37,7 +34,7 @@ class Jobs:
     async def why_not_idle(self, children: ChildGroup, run: Run) -> str:
         """Empty if no job is here but the one that asked for the run."""
         procfs = self._node.services.paths.procfs
-        has_slurmd, running = (await children.call(scan, procfs, lease="jobs")).result("/proc")
+        has_slurmd, running = (await children.call(running_jobs, procfs, lease="jobs")).result("/proc")
         recent = {job for job, at in self._announced.items() if time.monotonic() - at < _ANNOUNCED_SECONDS}
         # At a prolog Slurm is not asked: any job that it could name must pass its own prolog first.
         if has_slurmd and not run.at_prolog and not set(running) - {run.job, *self._finished}:
@@ -78,20 +75,3 @@ def _remember(jobs: dict[str, float], job: str) -> None:
     jobs[job] = round(time.monotonic(), 1)
     if len(jobs) > _REMEMBERED:
         del jobs[next(iter(jobs))]
-
-
-def scan(step: Step, procfs: str) -> tuple[bool, list[str]]:
-    """Whether slurmd runs, and the jobs that have a step daemon."""
-    step("process list")
-    has_slurmd, jobs = False, []
-    for pid in filter(str.isdigit, os.listdir(procfs)):
-        try:
-            with open(f"{procfs}/{pid}/comm", "rb") as file:
-                name = file.read().strip()
-            has_slurmd |= name == b"slurmd"
-            if name == b"slurmstepd":  # reading the command line of just anyone could block
-                with open(f"{procfs}/{pid}/cmdline", "rb") as file:
-                    jobs += [job.decode() for job in _STEP_DAEMON.findall(file.read())[:1]]
-        except OSError:
-            continue
-    return has_slurmd, jobs

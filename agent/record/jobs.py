@@ -8,12 +8,12 @@ from collections.abc import Awaitable, Callable
 
 from agent.children.group import ChildGroup
 from agent.config.schema import PROLOG
-from agent.engine.jobs import scan
 from agent.engine.node import Node
 from agent.errors import SlurmError
 from agent.events.kinds import FindingRaised, GateAnswered, JobEnded, JobFound, JobLeft, JobStarted
 from agent.state import keys
 from checks import ProbeError
+from checks.readers.jobs import running_jobs
 
 _MOST_RUNNING = 500
 _MOST_ENDED = 64
@@ -59,7 +59,8 @@ class RunningJobs:
     async def look(self) -> None:
         node, began = self._node, time.monotonic()
         children = node.children("jobs", 2 * node.config.slurm.timeout_seconds)
-        _, with_steps = (await children.call(scan, node.services.paths.procfs, lease="jobs")).result("/proc")
+        outcome = await children.call(running_jobs, node.services.paths.procfs, lease="jobs")
+        _, with_steps = outcome.result("/proc")
         # A job's step daemons can outlive its epilog.
         for job in sorted({*with_steps} - {*self._running, *node.services.finished_jobs}):
             self._enter(job)

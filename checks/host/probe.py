@@ -1,6 +1,5 @@
 """Reading the host. What can block (the process table, NSS, systemd, a driver) goes in a child each."""
 
-import asyncio
 import os
 from collections.abc import Awaitable
 from typing import Any, TypeVar
@@ -101,6 +100,8 @@ async def unchanged_by_job(context: Context, settings: Settings) -> bool:
 
 
 async def probe(context: Context, settings: Settings) -> Observation:
+    import asyncio  # not at the top, where the fork server would load it too
+
     paths, timeout = context.paths, settings.probe_timeout_seconds
     mounts, mounts_error = _mounts(context, settings)
     show = ["systemctl", "show", "--property=LoadState,ActiveState,SubState", "--", *settings.units]

@@ -1,6 +1,5 @@
 """Reading the bus in one child. What cannot change in a boot is read once, and kept between runs."""
 
-import asyncio
 import os
 import time
 
@@ -77,6 +76,8 @@ async def list_functions(context: Context) -> Known:
 
 
 async def probe(context: Context, settings: Settings) -> Observation:
+    import asyncio  # not at the top, where the fork server would load it too
+
     known = await context.shared(list_functions)
     if not (models := await _parts(context, known)):
         return Observation()

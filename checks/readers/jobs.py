@@ -1,7 +1,9 @@
-"""The Slurm job that a process belongs to. Call this in a child: reading `environ` can block."""
+"""Slurm's jobs, from the process table. Call these in a child: reading `environ` or `cmdline` can block."""
 
 import os
 import re
+
+from checks import Step
 
 # cgroup v1: /slurm[_NODE]/uid_1000/job_42/step_0. v2: /system.slice/[NODE_]slurmstepd.scope/job_42/step_0.
 _CGROUP = re.compile(rb"/(?:slurm[^/\n]*/uid_\d+|[^/\n]*slurmstepd[^/\n]*)/job_(\d+)(?:/|$)", re.MULTILINE)
@@ -23,6 +25,19 @@ def job_of(pid: int, procfs: str) -> str | None:
         return job
     found = _ENVIRONMENT.search(_read(procfs, pid, "environ"))
     return found[1].decode() if found else None
+
+
+def running_jobs(step: Step, procfs: str) -> tuple[bool, list[str]]:
+    """Whether slurmd runs, and the jobs that have a step daemon."""
+    step("process list")
+    has_slurmd, jobs = False, []
+    for pid in map(int, filter(str.isdigit, os.listdir(procfs))):
+        name = _read(procfs, pid, "comm").strip()
+        has_slurmd |= name == b"slurmd"
+        # Only a step daemon's: reading the command line of just anyone could block.
+        if name == b"slurmstepd" and (title := _STEP_DAEMON.search(_read(procfs, pid, "cmdline"))):
+            jobs.append(title[1].decode())
+    return has_slurmd, jobs
 
 
 def _job_with_sluid(sluid: bytes, procfs: str) -> str | None:

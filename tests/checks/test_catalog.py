@@ -1,10 +1,12 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import checks
-from checks.catalog import built_in, built_in_types
+from checks.catalog import autodetected_types, built_in, built_in_types
 
 # The settings that only a judge reads, so that a replay can answer for another value.
 JUDGE_SETTINGS = {
@@ -51,3 +53,17 @@ def test_every_check_in_the_package_is_registered():
         sorted(file.relative_to(package).parts[0].removesuffix(".py") for file in exporting)
         == built_in_types()
     )
+
+
+def test_the_catalog_knows_which_checks_run_without_being_named():
+    assert autodetected_types() == [name for name in built_in_types() if built_in(name).autodetect]
+
+
+def test_the_usual_probes_do_not_bring_asyncio_into_the_fork_server():
+    names = "disk gpu host imex nvlink nvme pcie rdma vast readers.jobs"
+    modules = ", ".join(["agent.daemon.startup", *(f"checks.{name}" for name in names.split())])
+    program = f"import sys, {modules}; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    ).stdout
+    assert {"asyncio", "ssl", "sqlite3", "logging"} & set(loaded.split()) == set()

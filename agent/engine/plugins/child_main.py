@@ -11,6 +11,7 @@ import msgspec
 import msgspec.inspect
 from msgspec import structs
 
+from agent.children import server
 from agent.children.allowance import Allowance
 from agent.children.launcher import Launcher
 from agent.children.leases import Leases
@@ -82,8 +83,7 @@ def judge(step: Step, request: PluginRequest) -> Verdict:
 
 def examine(step: Step, request: PluginRequest) -> PluginMessage:
     deadline = time.monotonic() + request.own_seconds
-    launcher = Launcher()
-    launcher.fork_server()  # for the plugin's own children, before its import can start a thread
+    launcher = Launcher(server.fork())  # for the plugin's own children, before its import can start a thread
     check = _load(step, request.plugin)
     case = _typed(check, request.case)
     check = structs.replace(check, active=_active(check, case.settings))

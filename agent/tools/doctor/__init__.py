@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from msgspec import structs
 
+from agent.children import server
 from agent.children.group import ChildGroup
 from agent.children.launcher import Launcher
 from agent.children.leases import Leases
@@ -34,8 +35,7 @@ def examine(config_file: str | None, executable: str, seconds: float) -> dict[st
     """`seconds` is for reading the config, and again for each other topic and each call to Slurm."""
     for check_type in built_in_types():
         built_in(check_type)  # now, so that on a slow node no topic spends its time importing
-    launcher = Launcher()
-    launcher.fork_server()
+    launcher = Launcher(server.fork())
 
     def children(leases: Leases | None = None) -> ChildGroup:
         return ChildGroup(launcher, leases, "doctor", None, time.monotonic() + seconds + 0.5)

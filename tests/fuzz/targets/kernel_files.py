@@ -7,14 +7,13 @@ import re
 import struct
 from unittest import mock
 
-from agent.engine import jobs
 from agent.tools import diagnose
 from agent.tools.init import disks, draft
 from checks import Paths
 from checks.contract.judging import plain
 from checks.host.judge import parse_units
 from checks.readers import host, mounts, permissions, processes, rdma
-from checks.readers.jobs import job_of
+from checks.readers.jobs import job_of, running_jobs
 from checks.readers.nvme import controllers, pages
 from checks.vast import peers
 from tests.checks.readers.test_mounts import TABLE
@@ -127,7 +126,7 @@ def process_names(data):
 def process_files(data):
     files = dict.fromkeys(["7/cgroup", "7/cmdline", "meminfo"], data)
     with as_tree(files | {"7/comm": b"slurmstepd\n"}) as procfs:
-        job, (_, steps) = job_of(7, procfs), jobs.scan(_no_step, procfs)
+        job, (_, steps) = job_of(7, procfs), running_jobs(_no_step, procfs)
         assert host.memory_bytes(procfs) is None or b"MemTotal:" in data
     assert job is None or f"/job_{job}".encode() in data
     assert all(f"[{step}.".encode() in data for step in steps)
