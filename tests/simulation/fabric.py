@@ -7,8 +7,8 @@ import random
 from dataclasses import dataclass, field
 
 from agent.tools.collective import planning, topology
-from agent.tools.collective.conclusion import conclude
-from agent.tools.collective.model import PATHS, Gpu, Hint, Nic, NodeFacts, Options, TrialResult
+from agent.tools.collective.conclusion import sum_up
+from agent.tools.collective.model import PATHS, Gpu, Hint, Nic, NodeFacts, Options, Run, TrialResult
 from agent.tools.collective.record import Record
 
 RAILS = 4
@@ -115,7 +115,7 @@ class Fabric:
             for name in [blame.node for blame in record.blames] + [switch.name for switch in record.switches]:
                 self.named_in.setdefault(name, record.rounds)
             if not trials:
-                return conclude(self.options, self.topology, self.facts, self.results)
+                return sum_up(record, self.results, Run(), unfinished=False)
             nodes = [node for trial in trials for node in trial.nodes]
             assert len(nodes) == len(set(nodes)), "the groups of a round overlap"
             results = [self.result_of(trial) for trial in trials]

@@ -37,8 +37,13 @@ def conclude(
     results: Sequence[TrialResult],
     run: Run | None = None,
 ) -> Conclusion:
-    record, run = Record(options, topology, facts), run or Run()
+    record = Record(options, topology, facts)
     unfinished = bool(planning.replay(record, results))
+    return sum_up(record, results, run or Run(), unfinished=unfinished)
+
+
+def sum_up(record: Record, results: Sequence[TrialResult], run: Run, *, unfinished: bool) -> Conclusion:
+    options, topology, facts = record.options, record.topology, record.facts
     plan: Plan = defaultdict(list)
     for step, groups in planning.steps(record):
         for group in groups:

@@ -1,11 +1,12 @@
 """The bus bandwidth that healthy groups are known to reach. docs/collective-search.md gives the sources."""
 
+import functools
 import re
 import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from agent.tools.collective.model import NodeFacts, Path, Test
+from agent.tools.collective.model import Nic, NodeFacts, Path, Test
 
 
 class _Measured(NamedTuple):
@@ -73,9 +74,10 @@ def _from_nics(test: Test, path: Path, nodes: Sequence[NodeFacts], message_mib: 
 
 def _nic_gbits(nodes: Sequence[NodeFacts]) -> float:
     """What the usual node's NICs carry together. One that came up slow must not lower what is expected."""
+    return statistics.median_high(_carried(node.nics, len(node.gpus)) for node in nodes)
 
-    def of(node: NodeFacts) -> float:
-        nics = [nic for nic in node.nics if nic.rail is not None] or node.nics
-        return sum(sorted((nic.gbits or 0 for nic in nics), reverse=True)[: len(node.gpus)])
 
-    return statistics.median_high(map(of, nodes))
+@functools.cache  # nodes are nearly all alike, and every round asks again
+def _carried(nics: tuple[Nic, ...], gpus: int) -> float:
+    used = [nic for nic in nics if nic.rail is not None] or nics
+    return sum(sorted((nic.gbits or 0 for nic in used), reverse=True)[:gpus])

@@ -73,5 +73,5 @@ class Record:
         for node, cause in causes.items():
             alike[cause].append(node)
         for cause, nodes in alike.items():
-            self.report(NOT_TESTED("", f"ranks could not start on {compress(nodes)}: {cause}"), nodes, step)
+            self.report(NOT_TESTED("", f"{compress(nodes)} could not be tested: {cause}"), nodes, step)
         self.leave_out(causes)

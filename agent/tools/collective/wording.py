@@ -99,14 +99,15 @@ def _part(node: str, facts: NodeFacts, failures: Sequence[TrialResult]) -> tuple
     address = _agreed([{hint.gpu for hint in each if hint.gpu} for each in hints])
     nic = _agreed([{hint.nic for hint in each if hint.nic} for each in hints])
     rail = _rail(failures)
-    if nic is None and address is not None:
-        serial = next((gpu.serial for gpu in facts.gpus if gpu.address == address), "")
-        return f"GPU {address}" + (f" (serial {serial})" if serial else ""), address
     for each in facts.nics:
         if each.name == nic or (nic is None and rail is not None and each.rail == rail):
             nic, rail = each.name, each.rail if rail is None else rail
-    words = [f"NIC {nic}" if nic else "", "" if rail is None else f"rail {rail}"]
-    return " on ".join(filter(None, words)), nic or ""
+    serial = next(
+        (f" (serial {gpu.serial})" for gpu in facts.gpus if gpu.address == address and gpu.serial), ""
+    )
+    # A rank that fails has a GPU and a NIC, and either may be the cause.
+    parts = " or ".join(filter(None, [address and f"GPU {address}{serial}", nic and f"NIC {nic}"]))
+    return " on ".join(filter(None, [parts, "" if rail is None else f"rail {rail}"])), address or nic or ""
 
 
 def _rail(failures: Sequence[TrialResult]) -> int | None:

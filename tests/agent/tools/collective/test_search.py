@@ -103,6 +103,7 @@ def test_the_others_take_every_test_without_the_bad_node():
         ("hung", {"hints": (Hint("gpu004", nic="mlx5_1"),)}, "NIC mlx5_1 on rail 1"),
         ("wrong", {"hints": (Hint("gpu004", gpu="0003:01:00.0"),)}, "GPU 0003:01:00.0 (serial 1653)"),
         ("wrong", {"hints": (Hint("gpu005", gpu="0003:01:00.0"),)}, ""),
+        ("died", {"hints": (Hint("gpu004", "0:1", "mlx5_1", 1),)}, "GPU 0:1 or NIC mlx5_1 on rail 1"),
         ("slow", {"paths": OVER_NICS}, ""),
     ],
 )
@@ -184,8 +185,8 @@ def test_a_node_that_cannot_start_is_an_error_and_the_others_go_on():
     found = fabric.run()
     assert (found.status, found.blamed, found.unproven) == ("error", [], ["gpu002", "gpu006"])
     assert {finding.detail for finding in found.findings} == {
-        "ranks could not start on gpu002: no PyTorch",
-        "ranks could not start on gpu006: srun failed",
+        "gpu002 could not be tested: no PyTorch",
+        "gpu006 could not be tested: srun failed",
     }
 
 

@@ -59,7 +59,7 @@ def test_a_file_gives_the_same_however_it_was_saved(tmp_path, encoding):
             {"b[1-2]": "n[1-4]"},
         ),
         ("BlockName=b1 Nodes=n[1-2]\nBlockSizes=2,4", {"b1": "n[1-2]"}, {}),
-        ("RingName=r1 Nodes=n[1-4]", {"r1": "n[1-4]"}, {}),
+        ("RingName=r1 Nodes=n[1-4] RingSize=4", {"r1": "n[1-4]"}, {}),
         (
             "TorusName=t Dims=2x2x1 Nodes=n[1-4]\n  TorusName=t PlacementDims=2x1x1(2)",
             {"t": "n[1-4]"},
