@@ -91,7 +91,9 @@ def _execute(work: Work) -> None:
         if work.stdin is not None:
             os.dup2(os.memfd_create("stdin"), 0)
             os.pwrite(0, work.stdin.encode(), 0)
-        os.execvpe(work.argv[0], work.argv, os.environ if work.env is None else work.env)
+        if work.env is None:
+            os.execvp(work.argv[0], work.argv)
+        os.execvpe(work.argv[0], work.argv, work.env)
     except (OSError, ValueError) as error:
         _send(unstarted=f"{work.argv[0]}: {getattr(error, 'strerror', error)}")
 
