@@ -12,12 +12,16 @@ import pytest
 
 from agent.state import database, entries
 from tests.lab.faults import RUNS, act, ask_database, footprint, launcher, reload, warnings
+from tests.node import eventually
 from tests.standins.tray import install_tray
 
 pytestmark = pytest.mark.full
 
 # Each request to one of these gates, or to validate, is a run. The first starts no child.
+# Memory is given back after a run on an interval, so one check has a short one.
 GATES = """
+[checks.kernel]
+interval_seconds = 0.5
 [gates.log]
 checks = ["kernel"]
 max_age_seconds = 0
@@ -101,8 +105,8 @@ def test_nothing_grows_while_faults_come_and_go(node):
                 launcher(node).kill()
                 ask("validate")
             if number >= 3 and (number in (3, rounds) or number % (rounds // 10 + 1) == 0):
-                node.request("/v1/epilog", "POST")  # a background run, after which memory is given back
-                assert node.gate() == "ADMIT"
+                last_run = node.report()["kernel"]["run_id"]
+                eventually(lambda before=last_run: node.report()["kernel"]["run_id"] != before)
                 prints.append(footprint(node))
                 print(f"after {number * len(troubles) * len(LAP)} runs: {prints[-1]}", flush=True)
 

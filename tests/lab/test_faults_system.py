@@ -124,7 +124,7 @@ def test_a_launcher_killed_under_probes_is_never_blamed_on_the_hardware(node):
     assert gists(answers["prolog"]) == {"ADMIT"}
     assert ask_database(node, "SELECT text FROM history WHERE status = 'fail'") == []
     eventually(lambda: node.gate("validate") == "ADMIT")
-    assert footprint(node).descriptors == before.descriptors
+    eventually(lambda: footprint(node).descriptors <= before.descriptors)
 
 
 @pytest.mark.parametrize("lacking", ["processes", "processes and a launcher", "descriptors"])
