@@ -55,7 +55,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.fragment and (elsewhere or not (validating and file)):
         raise UsageError("--fragment judges one file alone, as in: healthctl config validate --fragment FILE")
     in_conf_d = file and os.path.basename(os.path.dirname(os.path.abspath(file))) == "conf.d"
-    if arguments.fragment or (validating and in_conf_d and not elsewhere):
+    if in_conf_d and elsewhere:
+        raise UsageError("--node and --preset need the whole config; name the config.toml beside conf.d")
+    if arguments.fragment or (validating and in_conf_d):
         views = [validation.of_fragment(file)]
     elif elsewhere or arguments.content_only:
         views = validation.by_content(file, arguments.node, arguments.preset)

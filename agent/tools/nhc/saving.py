@@ -1,5 +1,6 @@
 """Writing a translation's files."""
 
+import contextlib
 import glob
 import os
 
@@ -15,11 +16,13 @@ def save(texts: dict[str, str], folder: str) -> list[str]:
     paths = [os.path.join(folder, name) for name in texts]
     try:
         os.makedirs(folder, 0o755, exist_ok=True)
-        for path, text in zip(paths, texts.values(), strict=True):
-            with open(
-                os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644), "w", encoding="utf-8"
-            ) as file:
-                file.write(text)
+        with contextlib.ExitStack() as undo:  # half a translation would pass for a whole one
+            for path, text in zip(paths, texts.values(), strict=True):
+                descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+                undo.callback(os.unlink, path)
+                with open(descriptor, "w", encoding="utf-8") as file:
+                    file.write(text)
+            undo.pop_all()
     except OSError as error:
         raise UsageError(f"cannot write {error.filename or folder}: {error.strerror}") from None
     return paths

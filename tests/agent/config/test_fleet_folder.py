@@ -226,3 +226,10 @@ def test_a_replay_under_another_config_takes_the_name_and_the_board_from_the_sna
     done = node.healthctl("check", "gpu", "--replay", snapshot, "--config", new, "--json")
     assert done.returncode == 2, done.stderr
     assert markers(json.loads(done.stdout)["snapshots"][0]["checks"][0]) == ["GPU_UNHEALTHY[MISSING]"]
+
+
+def test_one_file_of_conf_d_is_not_taken_for_the_whole_config_of_a_node(node):
+    file = node.write("etc/conf.d/gpu.toml", 'only_on = "gpu[1-4]"')
+    done = node.healthctl("config", "validate", file, "--node", "gpu1")
+    assert done.returncode == 3
+    assert "name the config.toml beside conf.d" in done.stderr

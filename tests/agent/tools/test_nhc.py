@@ -9,7 +9,7 @@ from agent.config import files, reading
 from agent.config.show import effective
 from agent.engine.configuration import build
 from agent.errors import UsageError
-from agent.tools.nhc import counterparts, lines
+from agent.tools.nhc import counterparts, lines, saving
 from agent.tools.nhc.translation import translate
 from tests.node import REPOSITORY
 
@@ -177,3 +177,9 @@ def test_the_command_writes_a_folder_runs_nothing_and_replaces_nothing(node):
     assert "line 11: it is not HOSTS || CHECK" in done.stderr
     assert "11 lines: 5 translated, 4 kept under NHC, 1 not needed, 1 not understood" in done.stderr
     assert "already has nhc.toml" in node.healthctl(*arguments).stderr
+
+
+def test_a_translation_that_cannot_be_written_whole_leaves_no_file(tmp_path):
+    with pytest.raises(UsageError, match="cannot write"):
+        saving.save({"nhc.toml": "", "missing/nhc_1.toml": ""}, str(tmp_path))
+    assert list(tmp_path.iterdir()) == []
