@@ -21,6 +21,7 @@ from tests.standins.nvme import devices_key, install_drives
 SCRIPT = HOOKS / "burnin.sbatch"
 STAT = f"/sys/class/block/$(basename $(realpath {NVME}))/stat"
 SMALL = "threads = 2\nfile_mib = 4"
+ONE_CHECK = '[checks.site]\ntype = "command"\ncommand = ["/bin/true"]'
 
 
 def digest(file):
@@ -161,7 +162,7 @@ def test_a_rerun_tells_drained_and_queued_nodes_from_a_lost_one_and_its_advice_w
     cluster = slurm(nodes=4)
     for node in cluster.nodes:
         node.write("proc/1/comm", "slurmd\n")
-        node.configure(Share(node).table)
+        node.configure(ONE_CHECK)
     drained, busy, _, lost = cluster.nodes
     drained.update("state=drain", "reason=hc: IMEX_NOT_READY[DOWN]: it is off")
     other = cluster.sbatch("sleep 600", "-w", busy.name)
@@ -212,7 +213,7 @@ def test_a_job_burns_for_a_duration_and_its_report_has_slurms_racks(slurm):
     cluster = slurm(nodes=2, conf="TopologyPlugin=topology/tree", files={"topology.conf": switches})
     for node in cluster.nodes:
         node.write("proc/1/comm", "slurmd\n")
-        node.configure(Share(node).table)
+        node.configure(ONE_CHECK)
     job = cluster.run("sbatch", "--parsable", "--nodes=2", SCRIPT, "--for", "25s").stdout.strip()
     assert cluster.wait(job, 200) == "COMPLETED"
     results = cluster.root / f"burnin-{job}"
