@@ -97,7 +97,11 @@ def _out_of_service(node: str, state: str, reason: str, job: Job | None, output:
         return DRAINED(node, detail, action=f"Bring the node and its slurmd up, run {resume}{then}.")
     cancel = f" (and scancel {job.id})" if job else ""
     # While the cause lasts, the prolog or the agent would drain the node again.
-    first = "remove the cause, see that healthctl gate prolog admits, then " if reason.startswith(DRAIN_PREFIX) else ""
+    first = (
+        "remove the cause, see that healthctl gate prolog admits, then "
+        if reason.startswith(DRAIN_PREFIX)
+        else ""
+    )
     direct = f"Run sudo healthctl burnin --output {shlex.quote(output)} on the node itself{cancel}."
     return DRAINED(node, detail, action=f"{direct} Or {first}run {resume}{then}.")
 
