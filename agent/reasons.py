@@ -228,6 +228,55 @@ NOT_TESTED = COLLECTIVE.reason(
     scope="agent",
 )
 
+ACCEPT = Code("ACCEPT")
+UNFINISHED = ACCEPT.reason(
+    "UNFINISHED",
+    "The node has not been through every phase of its acceptance yet.",
+    action="Run the same healthctl accept command again, unless it is still running.",
+    status="error",
+    scope="agent",
+)
+LOST = ACCEPT.reason(
+    "LOST",
+    "A job of the acceptance ended without a result, or a node gave none in it.",
+    action="Read the job's log, remove the cause, then run healthctl accept again with --retry.",
+    status="error",
+    scope="agent",
+)
+STOPPED = ACCEPT.reason(
+    "STOPPED",
+    "The node or its group did not pass a test, so the node was left out of the later phases.",
+    action="After a repair, run healthctl accept again with --rerun NODE. If no node was to blame, use --retry.",
+    status="error",
+    scope="agent",
+)
+ALONE = ACCEPT.reason(
+    "ALONE",
+    "No other node of its group was left, so the node missed a test across nodes.",
+    action="Run healthctl accept again once another node of the group is through the earlier phases.",
+    status="warn",
+    scope="agent",
+)
+NVLOOM = Code("NVLOOM_FAILED")
+NVLOOM_WRONG_DATA = NVLOOM.reason(
+    "WRONG_DATA",
+    "A copy between two GPUs arrived with other data.",
+    action="Run healthctl collective on the rack, which finds the node. The GPU named here only received the copy.",
+)
+NVLOOM_SLOW = NVLOOM.reason(
+    "SLOW",
+    "Copies are over 15% slower than those of the rack's other GPUs, or below --nvloom-floor, which fails.",
+    action="Look at the NVLinks of the GPU in the detail. If the whole rack is slow, look at its switch trays.",
+    status="warn",
+)
+NVLOOM_NO_RESULT = NVLOOM.reason(
+    "NO_RESULT",
+    "NVLoom did not run on every node, did not finish, or waived a test.",
+    action="Read nvloom.txt beside the job's log. Give the site's MPI launcher with --nvloom.",
+    status="error",
+    scope="agent",
+)
+
 # The prolog's own reason, for when no part of healthctl can run.
 AGENT_DOWN = Reason(
     "AGENT_DOWN",
@@ -238,4 +287,4 @@ AGENT_DOWN = Reason(
     "agent",
 )
 
-CODES = (CHECK_ERROR, AGENT, VALIDATION, MAINTENANCE, NODE, BURNIN, COLLECTIVE)
+CODES = (CHECK_ERROR, AGENT, VALIDATION, MAINTENANCE, NODE, BURNIN, COLLECTIVE, ACCEPT, NVLOOM)

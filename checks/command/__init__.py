@@ -23,9 +23,10 @@ from checks import (
     Status,
     Summary,
 )
-from checks.command import lines, nagios
+from checks.command import lines, nagios, workload
 from checks.command.vetting import first_word, vet
 from checks.contract.programs import environment, require_command
+from checks.contract.settings import Across
 
 OUTPUT_BYTES = 1 << 16
 _ACTIVE_SECONDS = 600
@@ -46,9 +47,14 @@ class Settings(BaseSettings, frozen=True):
     active: bool = False
     scope: Literal["node", "shared"] = "node"
     action: str | None = None
+    floors: dict[str, Annotated[float, Meta(gt=0, le=1e30)]] = {}
+    digest: bool = False
+    across: Across = "node"
 
     def __post_init__(self) -> None:
         require_command(self.command)
+        if self.across != "node" and not self.active:
+            raise ValueError(f'across = "{self.across}" needs active = true')
         if any(not name or "=" in name or "\0" in name + value for name, value in self.env.items()):
             raise ValueError("env needs names without =, and cannot hold a NUL character")
         for code in self.exit_codes:
@@ -78,10 +84,13 @@ UNEXPECTED_EXIT = CODE.reason(
 )
 BAD_OUTPUT = CODE.reason(
     "BAD_OUTPUT",
-    "The site's command printed JSON that is not a finding, too much of it, or none where it must.",
+    "The site's command printed JSON that is not a finding, too much of it, or not what it must.",
     action='Print one finding a line. If the exit code alone is the verdict, set format = "nagios".',
     status="error",
     scope="agent",
+)
+BELOW_FLOOR = CODE.reason(
+    "BELOW_FLOOR", "A figure that the site's command printed is below its floor.", action=_BY_HAND
 )
 _REASONS = {"fail": CRITICAL, "warn": WARNING, "error": UNKNOWN}
 
@@ -129,7 +138,35 @@ def judge(case: Case[Settings, Observation, None]) -> Judgement:
         return
     yield EXIT_CODE(outcome.exit_code or 0)
     yield from nagios.gauges(values)
-    yield from _judge_exit(settings, outcome, message, printed)
+    verdict = list(_judge_exit(settings, outcome, message, printed))
+    yield from verdict
+    # A run that failed or skipped itself owes no figures.
+    statuses = {
+        each.status for each in (*verdict, *printed.findings) if isinstance(each, Finding | lines.Told)
+    }
+    if not (statuses & {"fail", "error"} or any(isinstance(each, Skip) for each in verdict)):
+        yield from _judge_figures(settings, values, stdout, cut)
+
+
+def _judge_figures(settings: Settings, values: list[nagios.Value], stdout: str, cut: bool) -> Judgement:
+    subject = _subject(settings)
+    missing = []
+    for label, floor in settings.floors.items():
+        if (lowest := workload.lowest(values, label)) is None:
+            missing.append(f"figure {label}")
+        elif lowest.number < floor:
+            detail = f"{label} is {lowest.number:g}{lowest.unit}, below its floor of {floor:g}"
+            action = settings.action or BELOW_FLOOR.action
+            yield BELOW_FLOOR(label, detail, scope=settings.scope, action=action)
+    if settings.digest:
+        if (digest := workload.digest(stdout)) is None:
+            missing.append("digest")
+        else:
+            yield workload.DIGEST(digest)
+    if missing:
+        where = f" in its first {OUTPUT_BYTES >> 10} KiB" if cut else ""
+        action = "Print a figure as in OK | NAME=12.5, and a digest as digest=TEXT, on standard output."
+        yield BAD_OUTPUT(subject, f"{subject} printed no {' and no '.join(missing)}{where}", action=action)
 
 
 def _judge_exit(settings: Settings, outcome: Outcome[Any], message: str, printed: lines.Printed) -> Judgement:
@@ -188,5 +225,5 @@ CHECK = Check(
     active_for=lambda settings: Active(_ACTIVE_SECONDS) if settings.active else None,
     probe_settings=("command", "env"),
     markers_for=lambda settings: () if settings.format == "nagios" else None,
-    figures=(EXIT_CODE,),
+    figures=(EXIT_CODE, workload.DIGEST),
 )

@@ -57,7 +57,7 @@ def parse(stdout: str, *, strict: bool) -> Printed:
             if "metric" in fields and "status" not in fields:
                 measured = msgspec.convert(fields, _Measured)
                 printed.values.append(Value(measured.metric, measured.value, measured.unit))
-            else:
+            elif fields.keys() != {"digest"}:
                 printed.findings.append(msgspec.convert(fields, Told))
         except (ValueError, msgspec.ValidationError) as error:
             printed.problem = printed.problem or f"line {number} is not a finding ({error}): {line[:100]}"

@@ -1,7 +1,7 @@
 """Typed settings: the keys of a check's table in the config."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -9,6 +9,8 @@ from msgspec import Meta, Struct
 Seconds = Annotated[float, Meta(gt=0, le=366 * 86400)]
 Count = Annotated[int, Meta(ge=0)]
 Percent = Annotated[float, Meta(ge=0, le=100)]
+# The groups of nodes on which an acceptance runs a workload.
+Across = Literal["node", "rack", "pod", "all"]
 # A refusal quotes the `description` of a pattern, never the pattern.
 AbsolutePath = Annotated[str, Meta(pattern=r"^/[^\x00]*$", description="a path with no NUL character")]
 PciAddress = Annotated[

@@ -23,6 +23,7 @@ from checks import (
     Summary,
     vast,
 )
+from checks.contract.settings import Across
 from checks.readers.mounts import holds, normal
 from checks.storage_bench import tools
 from checks.storage_bench.load import Load, Order, run
@@ -40,6 +41,15 @@ class Settings(BaseSettings, frozen=True):
     min_write_mb_per_second: Floor | None = None
     min_read_mb_per_second: Floor | None = None
     mount: MountSettings | None = None  # by default, those of the mount's own check
+    across: Across = "node"  # an acceptance also runs it on all nodes of such a group at once
+    min_group_write_mb_per_second: Floor | None = None
+    min_group_read_mb_per_second: Floor | None = None
+
+    def __post_init__(self) -> None:
+        if self.across == "node" and (
+            self.min_group_write_mb_per_second or self.min_group_read_mb_per_second
+        ):
+            raise ValueError('a floor for a group needs across = "rack", "pod" or "all"')
 
     @property
     def precondition(self) -> MountSettings:

@@ -11,7 +11,7 @@ from checks.catalog import autodetected_types, built_in, built_in_types
 # The settings that only a judge reads, so that a replay can answer for another value.
 JUDGE_SETTINGS = {
     "all_reduce": "min_busbw_gbps",
-    "command": "format exit_codes active scope action",
+    "command": "format exit_codes active scope action floors digest across",
     "compute": "min_tflops min_memory_gbps min_host_gbps",
     "dcgm": "require_tests",
     "disk": "warn_free_percent min_free_percent min_free_gib min_free_inodes_percent",
@@ -27,7 +27,8 @@ JUDGE_SETTINGS = {
     "nvme_selftest": "",
     "pcie": "ignore min_memlock_gib",
     "rdma": "expected_count expected_rate_gbps flap_count flap_window_seconds quiet_seconds max_errors_per_hour",
-    "storage_bench": "min_write_mb_per_second min_read_mb_per_second mount",
+    "storage_bench": "min_write_mb_per_second min_read_mb_per_second mount across "
+    "min_group_write_mb_per_second min_group_read_mb_per_second",
     "vast": "expected_fstypes expected_source_pattern min_established_peers min_free_gib",
     "xid": "ignore repeat_window_seconds warn_for_seconds accept_injected",
 }

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checks import Outcome, ProbeError
-from checks.command import CHECK, Observation, nagios
+from checks.command import CHECK, Observation, nagios, workload
 from checks.command.vetting import code_of, vet
 from checks.testing import Bench
 from tests.node import eventually, markers
@@ -231,3 +231,23 @@ def gone(pid):
             return ") Z " in stat.read()
     except (FileNotFoundError, ProcessLookupError):
         return True
+
+
+@pytest.mark.parametrize(
+    ("ran", "reasons"),
+    [
+        ((0, "OK | tokens=100 digest=ab"), []),
+        ((0, '{"metric": "tokens", "value": 100}\n{"digest": "ab"}'), []),
+        ((0, "OK | tokens=120 tokens=99.5\ndigest=ab"), ["BELOW_FLOOR"]),
+        ((0, "OK | tokens=nan digest=ab"), ["BAD_OUTPUT"]),
+        ((0, "OK | tokens=100"), ["BAD_OUTPUT"]),
+        ((2, "it diverged"), ["CRITICAL"]),
+    ],
+)
+def test_a_workload_owes_its_figures_and_its_digest(ran, reasons):
+    assert [f.reason for f in judged(*ran, floors={"tokens": 100}, digest=True).findings] == reasons
+
+
+def test_digests_count_in_any_order():
+    assert workload.digest("digest=a\ndigest=b") == workload.digest('{"digest": "b"}\nOK | digest=a')
+    assert workload.digest("digest=a\ndigest=b") != workload.digest("digest=a\ndigest=c")

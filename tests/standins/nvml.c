@@ -4,6 +4,7 @@
 #define _GNU_SOURCE
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <dlfcn.h>
+#include <glob.h>
 #include <libgen.h>
 #include <nvml.h>
 #include <signal.h>
@@ -215,11 +216,28 @@ nvmlReturn_t nvmlDeviceGetRetiredPages(
     return 0;
 }
 
+/* "cuda" stands for the living processes that have loaded the stand-in for CUDA. */
+static const char *pids(const char *written) {
+    static char living[4096];
+    char pattern[512];
+    glob_t found = {0};
+    if (strncmp(written, "cuda", 4)) return written;
+    snprintf(pattern, sizeof pattern, "%s/process-*", getenv("CUDA_STANDIN"));
+    glob(pattern, 0, NULL, &found);
+    size_t length = *living = 0;
+    for (size_t i = 0; i < found.gl_pathc && length < sizeof living - 16; i++) {
+        int pid = atoi(strrchr(found.gl_pathv[i], '-') + 1);
+        if (!kill(pid, 0)) length += sprintf(living + length, "%d ", pid);
+    }
+    globfree(&found);
+    return living;
+}
+
 #define PROCESSES(function, type) \
     nvmlReturn_t function(nvmlDevice_t gpu, unsigned *count, type *out) { \
         NEED("pids"); \
         unsigned room = *count, pid; \
-        char *rest = (char *)text(gpu, "pids"); \
+        char *rest = (char *)pids(text(gpu, "pids")); \
         for (*count = 0; (pid = strtoul(rest, &rest, 10)); ++*count) \
             if (*count < room) out[*count] = (type){.pid = pid, .usedGpuMemory = 1 << 30}; \
         return room < *count ? NVML_ERROR_INSUFFICIENT_SIZE : 0; }

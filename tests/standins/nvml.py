@@ -3,6 +3,7 @@
 gpus = install_gpus(node, "h100")  # before node.serve(); the rest also works while the agent runs
 gpus.set(3, remap_pending=1)       # any key of a model; None makes the query unsupported
 gpus.set(3, pids=[4242], links="1" * 17 + "0")
+gpus.set_all(pids="cuda")          # whichever processes have loaded the stand-in for CUDA
 gpus.set(3, delay_ms=400)          # before each answer
 gpus.hang(3, "RemappedRows")       # or segfault, or fail(3, "Handle", GPU_IS_LOST); until heal(3)
 gpus.fail(DRIVER, "Init", DRIVER_NOT_LOADED)

@@ -9,7 +9,7 @@ GROUPS = {
     "See how nodes are doing": ("status", "check", "gate", "fleet"),
     "Find out what went wrong": ("explain", "history", "diagnose", "snapshot"),
     "Repair and maintain a node": ("pause", "resume", "clear", "silence"),
-    "Test new or repaired hardware": ("burnin", "collective", "report"),
+    "Test new or repaired hardware": ("accept", "burnin", "collective", "report"),
     "Install and run the agent": (
         "setup",
         "init",

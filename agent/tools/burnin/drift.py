@@ -17,6 +17,14 @@ _DROP = 0.15
 _FIRST_ROUNDS = 5  # whose median is the usual speed
 
 
+def measurements_of(record: Record) -> list[Measurement]:
+    return [
+        Measurement(sample.metric.name, sample.labels, sample.value, sample.metric.better)
+        for sample in record.samples
+        if sample.metric.kind == "gauge" and math.isfinite(sample.value)
+    ]
+
+
 class Drift:
     def __init__(self, *, of_speed: bool = True) -> None:
         self._of_speed = of_speed
@@ -26,12 +34,7 @@ class Drift:
 
     def run_of(self, number: int, record: Record) -> CheckRun:
         """A check's run in round `number`. It fails if it differs from the earlier ones."""
-        result = record.result
-        measured = [
-            Measurement(sample.metric.name, sample.labels, sample.value, sample.metric.better)
-            for sample in record.samples
-            if sample.metric.kind == "gauge" and math.isfinite(sample.value)
-        ]
+        result, measured = record.result, measurements_of(record)
         if changes := self.see(number, result.name, measured):
             result = structs.replace(result, status="fail", findings=[*changes, *result.findings])
         return CheckRun(number, result, measured)

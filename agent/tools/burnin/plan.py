@@ -126,6 +126,7 @@ def _workloads(config: Config) -> list[Stage]:
         Stage(f"site_{spec.name}" if spec.name in taken else spec.name, [spec], True)
         for spec in config.checks.values()
         if spec.check.active and spec.type not in LOADS
+        if not (spec.type == "command" and spec.settings.across != "node")  # an acceptance runs those
     ]
 
 

@@ -1,8 +1,6 @@
 """Our steps on all of a job's nodes, kept from one trial to the next."""
 
 import asyncio
-import contextlib
-import resource
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -15,7 +13,7 @@ from agent.tools.collective.model import NodeFacts, Trial
 from agent.tools.collective.node_side import FACTS_SECONDS
 from agent.tools.collective.outcome import Seen
 from agent.tools.collective.settings import Settings
-from agent.tools.collective.steps import Srun, Step
+from agent.tools.collective.steps import Srun, Step, allow_many_steps
 from agent.tools.collective.trial import Running
 from checks import counted
 from checks.ranks.observation import Attempt
@@ -32,9 +30,7 @@ class Nodes:
         self._launching = asyncio.Lock()
         self._per_node = 0
         self._down: dict[str, dict[int, str]] = {}
-        with contextlib.suppress(ValueError, OSError):  # each srun takes three descriptors of ours
-            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        allow_many_steps()
 
     async def gather_facts(self, nodes: Sequence[str]) -> dict[str, NodeFacts]:
         answers = await asyncio.gather(*(self._start(node, first=True) for node in nodes))

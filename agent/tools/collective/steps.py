@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import resource
 import shutil
 import sys
 from asyncio.subprocess import PIPE, Process
@@ -54,6 +55,13 @@ class Srun:
             limit=_LONGEST_LINE,
             start_new_session=True,
         )
+
+
+def allow_many_steps() -> None:
+    """Each srun takes three descriptors of ours."""
+    with contextlib.suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _healthctl() -> list[str]:

@@ -1,0 +1,64 @@
+"""The command itself, with Slurm's programs stubbed on PATH."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+
+from agent import cli
+from agent.errors import UsageError
+from tests.node import HEALTHCTL, eventually
+
+STUBS = {
+    "sinfo": "echo 'n1 main idle|Unknown|none'; echo 'n2 main drained|1700000000|bad PSU'",
+    "scontrol": "",
+    "sbatch": 'printf "%s\\n" "$@" >>$SLURM/sbatch.args; echo "7;lab"\n'
+    'for word; do case $word in --job-name=*) echo "7|${word#*=}|RUNNING|None" >$SLURM/queue;; esac; done',
+    "squeue": "cat $SLURM/queue",
+    "scancel": ": >$SLURM/queue",
+}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name the nodes"),
+        (["n[1-2"], "unmatched bracket"),
+        (["n1", "--rerun", "n[1-2]"], "--rerun names n2"),
+        (["n1", "--skip", "sok"], "there is no phase sok"),
+        (["n1", "--sbatch", "'-p"], "cannot split"),
+        (["n1", "--burnin=--repat 2"], "does not take --repat"),
+        (["n1", "--burnin=--repeat 0"], "--burnin: argument --repeat"),
+        (["n1", "--set", "mesage_mib=1"], "message_mib"),
+        (["n1", "--nvloom-floor", "nan"], "not a rate"),
+        (["n1", "--cancel", "--retry"], "submits nothing"),
+    ],
+)
+def test_bad_arguments_are_refused_before_slurm_is_asked(arguments, message):
+    with pytest.raises(UsageError, match=message):
+        cli.run(["accept", *arguments])
+
+
+def test_one_run_at_a_time_which_leaves_its_job_when_stopped_and_cancels_it_when_asked(node):
+    for name, body in STUBS.items():
+        node.write(f"slurm/{name}", f"#!/bin/sh\n{body}\n").chmod(0o755)
+    slurm, folder = node.write("slurm/queue", "").parent, node.root / "new racks"
+    node.env |= {"PATH": f"{slurm}:{os.environ['PATH']}", "SLURM": str(slurm)}
+    command = ["accept", "n[1-2]", f"--output={folder}", "--sbatch=-p new --time=90"]
+    with subprocess.Popen([HEALTHCTL, *command], env=node.env, stderr=subprocess.PIPE, text=True) as first:
+        try:
+            eventually(
+                lambda: any('"released": true' in job.read_text() for job in folder.glob("jobs/*/job.json"))
+            )
+            second = node.healthctl(*command)
+        finally:
+            first.send_signal(signal.SIGTERM)
+        assert "left in Slurm: 1 job" in first.stderr.read()
+    assert (first.returncode, second.returncode, f"pid {first.pid}" in second.stderr) == (130, 3, True)
+    words = (slurm / "sbatch.args").read_text().splitlines()
+    assert words.index("--time=480") < words.index("--time=90") < words.index("--nodelist=n1")
+    assert words.count("--hold") == 1
+    report = node.healthctl("report", folder)
+    assert (report.returncode, "n2 drained or down: bad PSU" in report.stdout) == (3, True), report.stdout
+    assert (node.healthctl(*command, "--cancel").returncode, (slurm / "queue").read_text()) == (0, "")
