@@ -38,15 +38,20 @@ class Yardstick:
         self.options, self.facts, self.floor = options, facts, floor or 0
         self.noisy = is_noisy(options)
         self._kinds: dict[tuple[str, ...], _Kind] = {}
-        self._measured: dict[_Kind, list[TrialResult]] = {}
+        self._measured: dict[tuple[str, int], TrialResult] = {}  # every pair, and the last run of each group
         self._like: dict[_Kind, float] = {}
 
     def add(self, results: Iterable[TrialResult]) -> None:
         for result in results:
             if result.outcome == "completed" and result.busbw_gbps is not None:
-                self._measured.setdefault(self._kind(result), []).append(result)
-        for kind in self._measured:
-            alike = [each for other, found in self._measured.items() if _alike(kind, other) for each in found]
+                trial = result.trial
+                self._measured[trial.name, trial.round if trial.scope == "search" else 0] = result
+        kinds: dict[_Kind, list[TrialResult]] = {}
+        for result in self._measured.values():
+            kinds.setdefault(self._kind(result), []).append(result)
+        self._like = {}
+        for kind in kinds:
+            alike = [each for other, found in kinds.items() if _alike(kind, other) for each in found]
             figures = sorted(gbps for each in _each_node_once(alike) for gbps in self._figures(each))
             if len(figures) > 1 or len({frozenset(each.trial.nodes) for each in alike}) > 1:
                 # The upper quartile holds though most groups are slow.

@@ -45,8 +45,16 @@ class Search:
             if failed or unjudged:
                 yield from self._search(failed + unjudged, run)
             pending = [name for name in groups if name in failed or self._present(name) != groups[name]]
+            if any(
+                self.latest[name].verdict == "slow" and self._present(name) == groups[name] for name in failed
+            ):
+                # The groups that it was compared with may have had a lucky run, so they repeat too.
+                pending += [name for name in self._passed() if name not in pending]
         self._report_errors()
         self._report_what_went_away()
+
+    def _passed(self) -> list[str]:
+        return [name for name, measure in self.latest.items() if measure.verdict == "pass"]
 
     def _present(self, name: str) -> Nodes:
         return tuple(node for node in self.groups[name] if node not in self.absent)
@@ -113,8 +121,7 @@ class Search:
 
     def _search(self, names: Sequence[str], run: int) -> Rounds:
         groups = [self._present(name) for name in names]
-        passed = [name for name, measure in self.latest.items() if measure.verdict == "pass"]
-        good = [nodes for name in passed if name not in names and (nodes := self._present(name))]
+        good = [nodes for name in self._passed() if name not in names and (nodes := self._present(name))]
         spans: dict[str, int] = {}
         for group in groups:
             spans |= dict.fromkeys(group, self.network.span(group))

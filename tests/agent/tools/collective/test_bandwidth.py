@@ -109,3 +109,10 @@ def test_beside_a_load_nothing_is_held_against_published_figures_or_run_twice():
     rack = fabric((18,), paths=("nics",), beside_load=True)
     found = rack.plant(rack.nodes, "slow").run()
     assert (found.status, found.rounds) == ("pass", 1)
+
+
+def test_one_lucky_run_does_not_make_the_other_racks_slow():
+    racks = fabric((4, 4), paths=("nics",), message_mib=256)
+    found = racks.plant(racks.racks[0], "slow", speed=1.4, when=lambda trial: trial.round == 1).run()
+    assert found.status == "pass"
+    assert "all_reduce over the NICs in leaf2 was slow at first, but not again." in found.notes
