@@ -27,7 +27,7 @@ def gloo(slurm, lab_work):
     def run(faults, *arguments):
         for name, node in racks.nodes.items():
             # A stage with no victim still makes the import cheaper.
-            node.set_env(TORCH_FAULT=f"all COLLECTIVE {faults[name]}" if name in faults else "- IMPORT -")
+            node.set_env(TORCH_FAULT=f"all TIMED {faults[name]}" if name in faults else "- IMPORT -")
         code, result, _ = racks.run(*settings, *arguments)
         assert not [pid for file in notes.glob("*.pid") if inspect(pid := int(file.stem))]
         return code, result

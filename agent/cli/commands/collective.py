@@ -109,7 +109,7 @@ def run(arguments: argparse.Namespace) -> int:
         logs=arguments.logs,
     )
     ended = local.run(config, lambda parts: Rounds(parts.node, order).run(), state="none")
-    conclusion = msgspec.convert(ended, model.Conclusion)
+    conclusion = msgspec.convert(ended, model.Conclusion, str_keys=True)
     if arguments.json:
         display.print_json(ended)
     else:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from agent import __version__
 from agent.tools.collective.model import Gpu, Nic, NodeFacts
 from agent.tools.collective.settings import Settings
-from checks import Context, ProbeError, counted
+from checks import NO_RESULT, Context, ProbeError, counted
 from checks.all_reduce.probe import GLOO_RANKS
 from checks.all_reduce.reasons import DEVICE, IMPORT
 from checks.ranks import idle
@@ -33,10 +33,20 @@ async def gather(context: Context, settings: Settings, *, must_be_idle: bool) ->
     if not settings.on_nvidia:
         return Equipment(NodeFacts(versions=versions), [""] * (settings.ranks or GLOO_RANKS))
     _require_all_gpus(context, settings)
-    seen, readings = await idle.survey(context, settings, idle=must_be_idle)
+    # With cgroups, NVML cannot open the GPUs of a job that asked for none.
+    advice = "" if os.environ.get("SLURM_STEP_GPUS") else f"; if Slurm hands out GPUs, {ALL_GPUS}"
+    try:
+        seen, readings = await idle.survey(context, settings, idle=must_be_idle)
+    except ProbeError as error:
+        if error.finding.reason != NO_RESULT.name:
+            raise
+        raise ProbeError(DEVICE("", error.finding.detail + advice)) from None
     if not (chosen := idle.choose(seen, settings.ranks)):
-        raise ProbeError(IMPORT("", _why_no_gpus(seen, settings)))
+        raise ProbeError(IMPORT("", _why_no_gpus(seen, settings) + (advice if seen.driver_error else "")))
     gpus = [gpu for gpu in readings if gpu.address in chosen]
+    # NCCL would turn multi-node NVLink off for the whole group, and not say for whose sake.
+    if apart := [gpu.address for gpu in gpus if gpu.fabric and not gpu.fabric.registered]:
+        raise ProbeError(DEVICE("", f"GPU {apart[0]} has not registered with the NVLink fabric"))
     cliques = {
         f"{gpu.fabric.cluster}.{gpu.fabric.clique}" if gpu.fabric and gpu.fabric.cluster else ""
         for gpu in gpus

@@ -66,10 +66,13 @@ def _of_faults(seen: Seen) -> TrialResult | None:
     if not (found := faults(attempt, wrong)):
         broken = broken_protocol(attempt, HARNESS)
         return TrialResult(trial, "error", detail=broken[0].detail) if broken else None
-    found = [fault for fault in found if _is_error(fault, attempt)] or found
+    errors = [fault for fault in found if _is_error(fault, attempt)]
+    # NCCL gives a rank whose NIC failed the same error as those who merely lost a peer.
+    nics = [fault for fault in found if _FAILED_NIC.search(fault.ranks[0].outcome.stdout)]
+    found = errors or nics or found
     first = found[0]
     outcome: Outcome = "hung" if first.hung else "died" if first.ended else "wrong"
-    if _is_error(first, attempt):
+    if errors:
         outcome = "error"
     hints = _hints(found, trial)
     ran_out = outcome == "error" and first.hung and attempt.cut_short

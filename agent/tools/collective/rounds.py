@@ -12,22 +12,22 @@ from msgspec import Struct, structs
 
 from agent import display
 from agent.clock import iso
-from agent.config import hostlist
+from agent.config import hostlist, secrets
 from agent.drain import slurm
 from agent.engine.node import Node
 from agent.errors import SlurmError, UsageError
-from agent.gates.verdicts import Handover, Verdict
 from agent.tasks import in_thread
 from agent.text import printable
 from agent.tools.collective import paths, topology, views
 from agent.tools.collective.conclusion import conclude
-from agent.tools.collective.model import Blame, Conclusion, NodeFacts, Options, Path, Run, Trial, TrialResult
+from agent.tools.collective.handover import hand_over
+from agent.tools.collective.model import Conclusion, NodeFacts, Options, Path, Run, Trial, TrialResult
 from agent.tools.collective.nodes import Nodes
 from agent.tools.collective.outcome import Seen, result_of
 from agent.tools.collective.planning import next_round
 from agent.tools.collective.published import judged_size_mib
 from agent.tools.collective.settings import Settings
-from agent.tools.collective.steps import Srun
+from agent.tools.collective.steps import Srun, gpus_by_node
 from agent.tools.collective.topology import Topology
 from checks import counted
 from checks.ranks.running import log_of
@@ -53,7 +53,6 @@ class Order(Struct, frozen=True, kw_only=True):
 class Rounds:
     def __init__(self, node: Node, order: Order) -> None:
         self._node, self._order = node, order
-        self._nodes = Nodes(Srun(node.config.slurm, order.job), order.settings, beside_load=order.beside_load)
         self._facts: dict[str, NodeFacts] = {}
         self._results: list[TrialResult] = []
         self._libraries: dict[str, str] = {}  # by node
@@ -62,7 +61,10 @@ class Rounds:
     async def run(self) -> Conclusion:
         """Raises UsageError, having started no rank, if the job or the settings do not allow the test."""
         order, started = self._order, time.time()
-        names = await self._job_nodes()
+        gpus = gpus_by_node(await self._slurm("scontrol", "--details", "show", "job", order.job), order.job)
+        names = self._choose(list(gpus))
+        srun = Srun(self._node.config.slurm, order.job, gpus)
+        self._nodes = Nodes(srun, order.settings, beside_load=order.beside_load)
         described = order.topology or await self._slurms_topology()
         try:
             _say(f"starting on {counted(len(names), 'node')}: {hostlist.compress(names)}")
@@ -80,7 +82,7 @@ class Rounds:
                 stopped = INTERRUPTED
             run = Run(job=order.job, started_at=iso(started), finished_at=iso(time.time()), stopped=stopped)
             conclusion = conclude(options, layout, self._facts_with_libraries(), self._results, run)
-            return conclusion if stopped else await self._hand_over(conclusion)
+            return conclusion if stopped else await hand_over(self._nodes, conclusion, drain=order.drain)
         finally:
             with contextlib.suppress(asyncio.CancelledError):  # a second interrupt ends the wait
                 await self._nodes.close()
@@ -90,12 +92,8 @@ class Rounds:
         with contextlib.closing(self._node.children("collective", table.timeout_seconds + 1)) as children:
             return await slurm.run(children, table, program, *arguments)
 
-    async def _job_nodes(self) -> list[str]:
+    def _choose(self, allocated: list[str]) -> list[str]:
         job = self._order.job
-        listed = os.environ.get("SLURM_JOB_NODELIST") or await self._slurm(
-            "squeue", "-h", "-j", job, "-o", "%N"
-        )
-        allocated = hostlist.expand(listed.strip())
         if outside := set(self._order.nodes) - set(allocated):
             raise UsageError(f"--nodes: job {job} does not have {hostlist.compress(outside)}")
         if len(names := self._order.nodes or allocated) < 2:
@@ -139,7 +137,7 @@ class Rounds:
         self._libraries |= {
             rank.node: rank.report.library for rank in seen.attempt.ranks if rank.report.library
         }
-        result = result_of(seen, self._nodes.settings)
+        result = _without_secrets(result_of(seen, self._nodes.settings), self._order.settings)
         _say(f"  {views.result_line(result)}")
         if self._order.logs and result.outcome != "completed":
             try:
@@ -156,39 +154,13 @@ class Rounds:
             for node, facts in self._facts.items()
         }
 
-    async def _hand_over(self, conclusion: Conclusion) -> Conclusion:
-        """A pass lifts an earlier verdict with or without --drain."""
-        order = self._order
 
-        def test(trial: Trial | Blame) -> str:
-            return f"{trial.test} on the path {trial.path} with {order.options.backend}"
-
-        handovers = {node: Handover(order.job) for node in conclusion.passed}
-        for result in self._results:
-            for node in handovers.keys() & result.trial.nodes if result.outcome == "completed" else ():
-                handovers[node].passed.add(test(result.trial))
-        for blame in conclusion.blames if order.drain else ():
-            handovers.setdefault(blame.node, Handover(order.job)).failed.append(
-                Verdict(test(blame), blame.finding)
-            )
-        replies = await asyncio.gather(*(self._nodes.tell(node, each) for node, each in handovers.items()))
-        notes, steps = [], []
-        for (node, handover), told in zip(handovers.items(), replies, strict=True):
-            if handover.failed and told.problem:
-                notes.append(f"The verdict on {node} was NOT handed to its agent: {told.problem}")
-                display.complain(notes[-1])
-                marker = handover.failed[0].finding.marker
-                steps.append(
-                    f"Drain it yourself: scontrol update NodeName={node} State=DRAIN Reason='{marker}'"
-                )
-            elif handover.failed:
-                notes.append(f"The agent of {node} has the verdict, and its gates deny.")
-                steps.append(f"Once {node} is repaired, run there: healthctl clear collective --why TEXT")
-            elif told.lifted:
-                notes.append(f"This pass lifted the earlier verdict on {node}.")
-        return structs.replace(
-            conclusion, notes=[*conclusion.notes, *notes], next_steps=[*conclusion.next_steps, *steps]
-        )
+def _without_secrets(result: TrialResult, settings: Settings) -> TrialResult:
+    """A rank's last words can reach a drain reason."""
+    if not (scrub := secrets.of_check(settings)):
+        return result
+    hints = tuple(structs.replace(hint, detail=scrub(hint.detail)) for hint in result.hints)
+    return structs.replace(result, detail=scrub(result.detail), hints=hints)
 
 
 def _keep_logs(root: str, job: str, seen: Seen) -> None:

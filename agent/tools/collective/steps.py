@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import os
+import re
 import resource
 import shutil
 import sys
 from asyncio.subprocess import PIPE, Process
+from collections.abc import Mapping
 from typing import TypeVar
 
+from agent.config import hostlist
 from agent.config.schema import SlurmTable
 from agent.drain import slurm
 from agent.errors import UsageError
@@ -31,12 +34,26 @@ _KEPT = (
     "SLURM_JWT",
     "SLURM_NETWORK",
 )
+_NODES = re.compile(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", re.MULTILINE)
+_GPUS = re.compile(r"(?:^|,)gpu:(?:[^:,]+:)?(\d+)(?=[(,]|$)")
 _LONGEST_LINE = 1 << 26
 _LEAVING_SECONDS = (10.0, 5.0, 1.0)  # after the end of its input, after TERM, and after KILL
 
 
+def gpus_by_node(details: str, job: str) -> dict[str, int]:
+    """How many GPUs a job has on each of its nodes, from `scontrol --details show job`."""
+    records = re.split(r"^JobId=", details, flags=re.MULTILINE)  # an array's id brings all its tasks
+    own = next((record for record in records if record.startswith(f"{job} ")), "")
+    return {
+        node: sum(map(int, _GPUS.findall(gres)))
+        for nodes, gres in _NODES.findall(own)
+        for node in hostlist.expand(nodes)
+    }
+
+
 class Srun:
-    def __init__(self, table: SlurmTable, job: str) -> None:
+    def __init__(self, table: SlurmTable, job: str, gpus: Mapping[str, int] | None = None) -> None:
+        self._gpus = gpus or {}
         env = slurm.environment(table)
         if not (program := shutil.which("srun", path=env["PATH"])):
             raise UsageError("srun was not found; put it on the PATH, or set bin_dir in [slurm]")
@@ -45,9 +62,11 @@ class Srun:
         self.env["PATH"] = os.environ.get("PATH", os.defpath)
 
     async def start(self, node: str) -> Process:
+        # Unasked, a step takes the job's own request: --gpus is then too many, and --gpus-per-task too few.
+        gres = [f"--gres=gpu:{count}"] if (count := self._gpus.get(node)) else []
         # In a session of its own: srun would take the terminal's Ctrl-C as a request for its status.
         return await asyncio.create_subprocess_exec(
-            *(*self.command, f"--nodelist={node}", *_healthctl(), "collective", NODE_SIDE),
+            *(*self.command, f"--nodelist={node}", *gres, *_healthctl(), "collective", NODE_SIDE),
             env=self.env,
             stdin=PIPE,
             stdout=PIPE,

@@ -1,6 +1,6 @@
 """On PYTHONPATH, this breaks one rank of a real PyTorch: TORCH_FAULT is `RANK STAGE FAULT`.
 
-At COLLECTIVE, `slow` delays every all_reduce, and `spoils` changes what the rank adds to it.
+At TIMED, `slow` delays every all_reduce, and `spoils` changes what the rank adds to it.
 
 For compute it is `RANK PRODUCT TYPE:WHICH`: one element is wrong in the nth product of that type, in `all`
 of them, or in those of `fractions`. TYPE may be `any`.
@@ -23,6 +23,7 @@ POINTS = {
     "TENSOR": ("allocate", 1),
     "PRE_COLLECTIVE": ("reset", 1),
     "COLLECTIVE": ("all_reduce", 2),
+    "TIMED": ("all_reduce", 4),  # later in COLLECTIVE, where the limit is that for a stall
     "VERIFICATION": ("read", 2),
     "TEARDOWN": ("destroy_process_group", 1),
 }
@@ -48,7 +49,7 @@ def on_call(frame, event, argument):
         calls += 1
         ours = frame.f_code.co_filename.endswith("libtorch.py")
         if fault == "slow":
-            time.sleep(0.25 * ours)
+            time.sleep(0.4 * ours)
         elif (calls == nth and fault == "wrong") or (ours and fault == "spoils"):
             frame.f_locals["self"].buffers["result"][-1] += 1
         elif calls == nth and fault != "spoils":
