@@ -32,6 +32,12 @@ _IN_SERVICE = (
 )
 _NO_SUCH_NODE = re.compile(r"Node \S+ not found")
 _LISTING_BYTES = 16 << 20
+_RESHAPING = (
+    "SQUEUE_",
+    "SINFO_",
+    "SCONTROL_",
+    "SLURM_TOPO_LEN",
+)  # these would filter, reformat or cut an answer
 
 
 class NotInstalledError(SlurmError):
@@ -154,8 +160,7 @@ async def jobs_here(children: ChildGroup, slurm: SlurmTable) -> set[str]:
 
 
 def environment(slurm: SlurmTable) -> dict[str, str]:
-    # SQUEUE_* and SINFO_* would filter or reformat the answer.
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_", "SCONTROL_"))}
+    env = {k: v for k, v in os.environ.items() if not k.startswith(_RESHAPING)}
     env["PATH"] = slurm.bin_dir or ":".join(filter(None, [env.get("PATH"), _SEARCH_PATH]))
     env["SLURM_TIME_FORMAT"] = "%s"
     if slurm.conf:

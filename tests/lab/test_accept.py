@@ -228,24 +228,29 @@ def test_two_racks_go_through_every_phase_though_interrupted_and_the_faulty_node
 
 @pytest.mark.full
 @pytest.mark.timeout(900)
-def test_a_soak_names_the_gpu_that_starts_to_miscalculate_and_the_repaired_node_goes_through_again(slurm):
-    racks = two_racks(slurm, nodes=3)
+def test_a_soak_names_the_nodes_that_miscalculate_and_once_repaired_they_go_through_again(slurm):
+    racks = two_racks(slurm, nodes=4)
     for name, node in racks.nodes.items():
         racks.cuda[name].install_cublas().gpus.set_all(pids="cuda")
         node.configure(GPU_CHECKS)
-    faulty = racks.nodes["node2"].serve()
-    acceptance = Acceptance(racks.cluster, "--for=20s", "--skip=racks,pods", *racks.SETTINGS)
+    silent, loud = racks.nodes["node2"], racks.nodes["node4"].serve()
+    acceptance = Acceptance(racks.cluster, "--for=10s", "--skip=racks,pods", "--drain", *racks.SETTINGS)
     with acceptance.running() as process:
-        acceptance.until(process, "soak on node[")
-        racks.cuda["node2"].miscalculate(0)
+        acceptance.until(process, "soak on 4 nodes")
+        racks.cuda["node2"].miscalculate(0, "inexact_fp32")  # only the other nodes' digests can show this
+        racks.cuda["node4"].miscalculate(0, "wrong_int8", call=3)
         report = json.loads(process.communicate(timeout=400)[0])
-    assert acceptance.jobs()[3:] == [("soak-all", "node[1-3]"), ("soak-all", "node[1,3]")]
-    assert [row["stages"]["soak"]["status"] for row in report["nodes"]] == ["pass", "fail", "pass"]
-    assert faulty.gate().startswith("DENY COMPUTE_FAILED")
+    assert acceptance.jobs()[4:] == [("soak-all", "node[1-4]"), ("soak-all", "node[1,3]")]
+    assert [row["stages"]["soak"]["status"] for row in report["nodes"]] == ["pass", "fail", "pass", "fail"]
+    assert markers(report["nodes"][1]["stages"]["soak"]) == ["BURNIN[OUTLIER]"]
+    assert silent.reason().startswith("acceptance failed: soak in /")
+    assert markers(loud.report()["compute"]) == ["COMPUTE_FAILED[WRONG_ANSWER]"]
 
-    racks.heal("node2")
-    assert faulty.healthctl("clear", "compute", "--why", "repaired").returncode == 0
-    code, report = acceptance.run("--rerun=node2", "--for=5s")
-    assert acceptance.jobs()[5:] == [("burnin-node2", "node2"), ("soak-all", "node[1-3]")]
+    assert loud.healthctl("clear", "compute", "--why", "repaired").returncode == 0
+    for node in (silent, loud):
+        racks.heal(node.name)
+        node.update("state=resume")
+    code, report = acceptance.run("--rerun=node[2,4]")
+    assert [nodes for _, nodes in acceptance.jobs()[6:]] == ["node2", "node4", "node[1-4]"]
     assert (code, set(by_node(report).values())) == (1, {("warn", "BURNIN[LEFT_OUT]")})
     assert "failed once" in report["nodes"][1]["note"]

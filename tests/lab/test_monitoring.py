@@ -104,7 +104,8 @@ def start_well(node):
         "[checks.compute]\nseconds = 0.01\nmatrix_size = 32\nranks = 1\n"
         f"[checks.nvme_selftest]\n{drive}\npoll_seconds = 0.01\n[checks.nvme_fio]\n{drive}\n"
         f'[checks.storage_bench]\ndata_dir = "{tray.share.path}"\ntool = "fio"\nthreads = 1\nfile_mib = 4\n'
-        '[checks.site]\ntype = "command"\ncommand = ["/bin/echo", "OK|t=1s b=1B p=1% n=1 digest=ab"]\ndigest = true',
+        '[checks.site]\ntype = "command"\ncommand = ["/bin/echo", "OK|t=1s b=1B p=1% n=1 digest=ab"]\n'
+        "digest = true",
         agent=OFTEN,
     )
     node.serve()

@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--drain",
         action="store_true",
-        help="have the agent of a node that a collective blames take the verdict",
+        help="drain each node that fails, with a reason that only an operator lifts",
     )
     add("--topology", metavar="FILE", help="racks and switches (default: scontrol show topology)")
     add(
@@ -117,10 +117,10 @@ def run(arguments: argparse.Namespace) -> int:
         sbatch=arguments.sbatch,
         rerun=rerun,
         retry=arguments.retry,
+        drain=arguments.drain,
         cancel=arguments.cancel,
         options=Options(
             settings=arguments.set,
-            drain=arguments.drain,
             topology=arguments.topology and os.path.abspath(arguments.topology),
             config=arguments.config and os.path.abspath(arguments.config),
             burnin=arguments.burnin,

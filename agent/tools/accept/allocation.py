@@ -76,7 +76,6 @@ class Allocation:
             [
                 *(healthctl(), "collective", "--json", f"--logs={self.folder / 'ranks'}", *arguments),
                 *(f"--set={setting}" for setting in settings),
-                *(["--drain"] if options.drain else []),
                 *([f"--topology={options.topology}"] if options.topology else []),
                 *([f"--config={options.config}"] if options.config else []),
             ],

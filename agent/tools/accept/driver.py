@@ -39,6 +39,7 @@ class Order(Struct, frozen=True, kw_only=True):
     rerun: list[str] = []
     retry: bool = False
     cancel: bool = False
+    drain: bool = False
     options: Options = Options()
 
 
@@ -94,7 +95,7 @@ class Driver:
         self, folder: Folder, acceptance: Acceptance, queue: Queue, config: Config, order: Order
     ) -> None:
         self._folder, self._acceptance, self._order = folder, acceptance, order
-        self.tracker = Tracker(folder, queue, acceptance.id, order.wait, say)
+        self.tracker = Tracker(folder, queue, acceptance.id, order.wait, say, drains=order.drain)
         every = steps.plan(acceptance.groups, [*config.checks.values()], order.soak_seconds)
         self._steps = [step for step in every if step.test.phase not in order.skip]
         self._skipped = [step for step in every if step not in self._steps]
@@ -106,6 +107,9 @@ class Driver:
         """Raises SlurmError if sbatch keeps refusing, or the controller is away for longer than `wait`."""
         await self.tracker.load()
         await self._take_repeats()
+        say(f"the tests are {', '.join(str(step.test) for step in self._steps) or 'all skipped'}")
+        if all(step.test.phase != "workloads" for step in (*self._steps, *self._skipped)):
+            say("there are no workloads, since no check in the config has the key across")
         answered, changed, before = time.monotonic(), time.monotonic(), None
         complaint = ""
         while True:

@@ -18,7 +18,6 @@ class Options(Struct, frozen=True, kw_only=True):
     """What the command line says to the jobs."""
 
     settings: list[str] = []  # each KEY=VALUE for the collective
-    drain: bool = False
     topology: str | None = None
     config: str | None = None
     burnin: list[str] = []

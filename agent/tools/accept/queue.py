@@ -15,6 +15,7 @@ from agent.config.schema import SlurmTable
 from agent.drain import slurm
 from agent.errors import SlurmError
 from agent.state.standing import NodeState
+from agent.text import one_line
 from agent.tools.accept.folder import LOG_FILE
 from agent.tools.accept.jobs import Job
 
@@ -66,7 +67,9 @@ def sbatch_arguments(job: Job, name: str, folder: Path, site: Sequence[str]) -> 
     runs = 2 if job.test.program == "command" else 1  # twice, if it has a digest
     minutes = math.ceil(runs * job.seconds / 60) + 60 * _SPARE_HOURS.get(job.test.program, 1)
     return [
-        *("--exclusive", "--mem=0", "--export=ALL"),
+        *("--exclusive", "--export=ALL"),
+        # sbatch refuses --mem beside --mem-per-cpu or --mem-per-gpu.
+        *([] if any(word.startswith("--mem-per-") for word in site) else ["--mem=0"]),
         *([] if "SBATCH_TIMELIMIT" in os.environ else [f"--time={minutes}"]),
         *site,
         *("--parsable", "--hold", "--no-kill", "--no-requeue", f"--job-name={name}"),
@@ -97,6 +100,10 @@ class Queue:
     async def cancel(self, ids: Sequence[str]) -> None:
         await self._run("scancel", *ids)
 
+    async def drain(self, node: str, reason: str) -> None:
+        change = ("scontrol", "update", f"NodeName={node}", "State=DRAIN", f"Reason={one_line(reason)[:200]}")
+        await self._run(*as_root(), *change)
+
     async def listed(self, prefix: str) -> list[Listed]:
         """Slurm forgets a job some minutes after its end."""
         text = await self._run("squeue", "--all", "--noheader", "--states=all", "--format=%i|%j|%T|%r")
@@ -109,5 +116,5 @@ class Queue:
     async def topology(self) -> str:
         return await self._run("scontrol", "show", "topology")
 
-    async def _run(self, program: str, *arguments: str) -> str:
-        return await slurm.run(self._children, self._table, program, *arguments)
+    async def _run(self, *command: str) -> str:
+        return await slurm.run(self._children, self._table, *command)

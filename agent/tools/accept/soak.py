@@ -49,6 +49,7 @@ class Soak:
         stages = {
             node: StageResult("compute", "pass", True, True, 0.0, "", [], runs)
             for node, runs in compute.runs.items()
+            if not any(map(stops, compute.findings[node]))  # a node that failed has no vote
         }
         for node, finding in digests.find(stages):
             by_node[node].append(structs.replace(finding, status="fail"))

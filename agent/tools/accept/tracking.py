@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from typing import ParamSpec, TypeVar
 
 from agent.config.hostlist import compress
-from agent.errors import UsageError
+from agent.errors import SlurmError, UsageError
 from agent.reasons import DRAINED, QUEUED
 from agent.tasks import in_thread
-from agent.text import span
+from agent.text import DRAIN_PREFIX, span
 from agent.tools.accept.folder import LOG_FILE, Folder, last_line
 from agent.tools.accept.jobs import Job, Options, Outcome, outcome_of
 from agent.tools.accept.planning import Work, is_broken_off
@@ -35,7 +35,14 @@ async def on_disk(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -
 
 class Tracker:
     def __init__(
-        self, folder: Folder, queue: Queue, acceptance_id: str, wait: float, say: Callable[[str], None]
+        self,
+        folder: Folder,
+        queue: Queue,
+        acceptance_id: str,
+        wait: float,
+        say: Callable[[str], None],
+        *,
+        drains: bool,
     ) -> None:
         self.jobs: list[Job] = []
         self.outcomes: dict[int, Outcome] = {}
@@ -43,6 +50,7 @@ class Tracker:
         self._aside: dict[str, Finding] = {}
         self.strays: list[Listed] = []  # jobs that bear our name, and should be gone
         self._folder, self._queue, self._wait, self._say = folder, queue, wait, say
+        self._drains = drains
         self._prefix = f"accept-{acceptance_id}-"
         self._out: dict[str, str] = {}  # Slurm's reason for each node that is drained or down
         self._nodes_seen = -_NODES_SECONDS
@@ -176,6 +184,8 @@ class Tracker:
 
     async def _end(self, job: Job, state: str) -> None:
         outcome = await self._read_result(job)
+        for node in sorted(outcome.at_fault) if outcome and self._drains else ():
+            await self._drain(node, job)
         job.ended = state
         if not (outcome and outcome.finished):
             job.last_words = await on_disk(last_line, self._folder.of(job) / LOG_FILE)
@@ -186,6 +196,14 @@ class Tracker:
         await self.save([job])
         if job.id:
             self._say(f"{self._title(job)}: {_verdict(job, outcome)}")
+
+    async def _drain(self, node: str, job: Job) -> None:
+        # Someone else's reason stays. The agent would lift one of its own.
+        if node not in job.void_for and self._out.get(node, DRAIN_PREFIX).startswith(DRAIN_PREFIX):
+            try:
+                await self._queue.drain(node, f"acceptance failed: {job.test} in {self._folder.path}")
+            except SlurmError as error:
+                self._say(f"{node} failed, but could not be drained: {error}")
 
     async def _read_result(self, job: Job) -> Outcome | None:
         if result := await on_disk(self._folder.result, job):

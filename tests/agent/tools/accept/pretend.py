@@ -84,6 +84,9 @@ class Cluster:
         for number in ids:
             self.entries[number].state = "COMPLETING" if self.unkillable else "CANCELLED"
 
+    async def drain(self, node, reason):
+        self.drained[node] = reason
+
     async def listed(self, prefix):
         self.around_call("squeue")
         for entry in self.entries.values():

@@ -3,11 +3,16 @@
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from agent import cli
 from agent.errors import UsageError
+from agent.tools.accept import steps
+from agent.tools.accept.jobs import Job, Options
+from agent.tools.accept.queue import script
+from agent.tools.burnin.groups import Group
 from tests.node import HEALTHCTL, eventually
 
 STUBS = {
@@ -35,9 +40,33 @@ STUBS = {
         (["n1", "--cancel", "--retry"], "submits nothing"),
     ],
 )
-def test_bad_arguments_are_refused_before_slurm_is_asked(arguments, message):
+def test_bad_arguments_are_refused_before_slurm_is_asked(arguments, message, tmp_path, monkeypatch):
+    (tmp_path / "config.toml").touch()
+    monkeypatch.setenv("HEALTHCTL_CONFIG", str(tmp_path / "config.toml"))
+    monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(UsageError, match=message):
         cli.run(["accept", *arguments])
+
+
+def test_a_user_who_is_not_root_has_the_burn_in_run_through_sudo_with_its_job_and_options(
+    tmp_path, monkeypatch
+):
+    (sudo := tmp_path / "sudo").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    sudo.chmod(0o755)
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("HEALTHCTL_BIN", "/opt/my tools/healthctl")
+    options = Options(burnin=["--for", "1h"])
+    job = Job(
+        number=1, test=steps.Test("nodes", "burnin"), group=Group("node", "n1", ["n1"]), options=options
+    )
+    ran = subprocess.check_output(
+        ["/bin/sh", "-c", script(job, Path("/a $b"))], env={"SLURM_JOB_ID": "7"}, text=True
+    )
+    assert (
+        "|".join(ran.splitlines())
+        == "-n|/opt/my tools/healthctl|burnin|--for|1h|--node|n1|--output|/a $b|--job|7"
+    )
 
 
 def test_one_run_at_a_time_which_leaves_its_job_when_stopped_and_cancels_it_when_asked(node):

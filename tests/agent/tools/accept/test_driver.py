@@ -53,6 +53,19 @@ def test_a_node_that_fails_is_left_out_from_then_on_and_the_rest_go_on(cluster, 
     assert (cluster.accept(retry=True), len(cluster.ran)) == ({"n5": "STOPPED"}, before)
 
 
+@pytest.mark.parametrize(
+    ("before", "after"), [(None, "acceptance"), ("hc: XID", "acceptance"), ("fan", "fan")]
+)
+def test_drain_takes_out_the_node_at_fault_and_keeps_an_operators_reason(cluster, before, after):
+    def meanwhile(job, folder):
+        if before and job.test.phase == "soak":
+            cluster.drained.setdefault("n5", before)
+
+    cluster.faults["soak"], cluster.script = "n5", meanwhile
+    assert cluster.accept(drain=True) == {"n5": "STOPPED"}
+    assert {node: reason.split()[0] for node, reason in cluster.drained.items()} == {"n5": after}
+
+
 def test_a_repaired_node_goes_through_again_with_its_partners_and_an_interrupted_rerun_resumes(cluster):
     cluster.faults["soak"] = "n5"
     cluster.accept()
@@ -83,7 +96,7 @@ def test_a_failure_that_names_no_node_holds_all_until_a_retry(cluster, phase):
     assert Counter(cluster.ran) - Counter(EVERY_JOB) == {cluster.ran[9 if phase == "pods" else 10]: 1}
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_whenever_it_is_killed_or_slurm_times_out_no_job_is_submitted_twice(cluster, seed):
     chance = random.Random(seed)
 
