@@ -6,6 +6,9 @@ global:
 rule_files:
   - rules/*.yml
 
+# To send the alerts to an Alertmanager:
+# alerting: { alertmanagers: [static_configs: [targets: ["localhost:9093"]]] }
+
 scrape_configs:
   # The rules rely on this job name, and on the labels node and rack.
   - job_name: healthctl

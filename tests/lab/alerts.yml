@@ -3,7 +3,8 @@ rule_files:
   - ../../config/prometheus/rules/site.yml
   - ../../config/prometheus/rules/recording.yml
   - ../../config/prometheus/rules/alerts.yml
-group_eval_order: [healthctl-site, healthctl-recording, healthctl-cluster, healthctl-node]
+group_eval_order:
+  [healthctl-site, healthctl-recording, healthctl-recording-slow, healthctl-cluster, healthctl-node, healthctl-node-slow]
 evaluation_interval: 1m
 
 tests:

@@ -109,6 +109,20 @@ def slurm(slurm_version, lab_work):
         yield start
 
 
+@pytest.fixture(scope="session")
+def prometheus_3(lab_work):
+    """Where prometheus.prepare unpacked Prometheus 3 and Alertmanager."""
+    assert (lab_work / "prometheus-3").exists(), "set HEALTHCTL_LAB_FULL=1, as make lab-full does"
+    return lab_work / "prometheus-3"
+
+
+@pytest.fixture(scope="module", params=["prometheus2", pytest.param("prometheus3", marks=pytest.mark.full)])
+def prometheus(request):
+    """The folder that holds `prometheus` and `promtool`: the machine's own, or those of version 3."""
+    root = request.getfixturevalue("prometheus_3") if request.param == "prometheus3" else Path("/")
+    return root / "usr/bin"
+
+
 @pytest.fixture
 def hung_mount():
     # Not below tmp_path or a node's root: whatever walks those would hang.

@@ -10,12 +10,14 @@
 
 import asyncio
 import contextlib
+import http.server
 import json
 import re
 import shutil
 import signal
 import subprocess
 import tempfile
+import threading
 import time
 import urllib.parse
 import urllib.request
@@ -38,6 +40,7 @@ from tests.standins.tray import install_tray
 from tests.test_dashboards import RULES, dashboard, panels
 
 ADDRESS = "127.0.0.1:20901"
+ALERTMANAGER = "127.0.0.1:20902"
 DOCS = "https://wiki.example/healthctl"
 OUT = ["out1", "out2", "out3"]
 RACKS = {"well": "r1", "sick": "r1", **dict.fromkeys(OUT, "r2"), "odd": "r3"}
@@ -154,11 +157,13 @@ def start_odd(node, hung):
     node.agent.send_signal(signal.SIGHUP)
 
 
-def start_prometheus(folder, nodes):
+def start_prometheus(programs, folder, nodes):
     """The shipped files, with a quicker clock and what a site would set."""
     shutil.copytree(REPOSITORY / "config/prometheus", folder)
     for name, changes in (
-        ("prometheus.yml", {"30s": "1s"}),
+        ("prometheus.yml", {"30s": "1s", "# alerting:": "alerting:", "localhost:9093": ALERTMANAGER}),
+        ("rules/recording.yml", {"interval: 2m": "interval: 1s"}),
+        ("rules/alerts.yml", {"interval: 2m": "interval: 1s"}),
         ("rules/site.yml", {"url: docs": f"url: {DOCS}", "vector(600)": "vector(15)"}),
     ):
         for old, new in changes.items():
@@ -171,10 +176,11 @@ def start_prometheus(folder, nodes):
     )
     return subprocess.Popen(
         [
-            "prometheus",
+            programs / "prometheus",
             "--config.file=prometheus.yml",
             f"--web.listen-address={ADDRESS}",
             "--storage.tsdb.path=data",
+            "--rules.alert.resend-delay=2s",
         ],
         cwd=folder,
     )
@@ -199,7 +205,7 @@ LATER_ALERTS = {"HealthctlCheckBroken", "HealthctlManyAgentsDown", "HealthctlHea
 
 
 @pytest.fixture(scope="module")
-def fleet():
+def fleet(prometheus):
     with contextlib.ExitStack() as stack:
 
         def folder():
@@ -213,7 +219,7 @@ def fleet():
         start_sick(nodes["sick"])
         for name in OUT:
             start_out(nodes[name], hung.path)
-        server = stack.enter_context(start_prometheus(folder() / "prometheus", nodes))
+        server = stack.enter_context(start_prometheus(prometheus, folder() / "prometheus", nodes))
         stack.callback(server.kill)
 
         def all_are_scraped():
@@ -227,8 +233,8 @@ def fleet():
 @pytest.mark.parametrize(
     "command", ["check config config/prometheus/prometheus.yml", "test rules tests/lab/alerts.yml"]
 )
-def test_promtool_accepts_the_config_and_every_alert_fires_and_stays_quiet(command):
-    subprocess.run(["promtool", *command.split()], cwd=REPOSITORY, check=True)
+def test_promtool_accepts_the_config_and_every_alert_fires_and_stays_quiet(prometheus, command):
+    subprocess.run([prometheus / "promtool", *command.split()], cwd=REPOSITORY, check=True)
 
 
 def test_each_trouble_raises_its_alert_with_the_sites_link_and_the_outage_only_one(fleet):
@@ -236,6 +242,71 @@ def test_each_trouble_raises_its_alert_with_the_sites_link_and_the_outage_only_o
     assert {name.split()[0] for name in ALERTS} | LATER_ALERTS == {r["alert"] for r in RULES if "alert" in r}
     assert query('up{node="node6"}', "instance") == {"node6:19400": 0}
     assert query('healthctl_probes_stuck{rack="r2"}', "node") == dict.fromkeys(OUT, 1)
+
+
+@pytest.fixture
+def webhook():
+    """A server that keeps the alerts posted to it, in `alerts`."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            server.alerts += json.loads(self.rfile.read(int(self.headers["Content-Length"])))["alerts"]
+            self.send_response(200)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.alerts = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def alertmanager(prometheus_3, webhook, tmp_path):
+    config = {
+        "route": {"receiver": "site", "group_by": ["alertname"], "group_wait": "0s", "group_interval": "1s"},
+        "receivers": [
+            {"name": "site", "webhook_configs": [{"url": f"http://127.0.0.1:{webhook.server_port}"}]}
+        ],
+    }
+    (tmp_path / "config.yml").write_text(json.dumps(config))
+    # Debian's build reads its templates from a fixed path.
+    script = f"""mount --bind {prometheus_3}/usr/share/prometheus /usr/share/prometheus &&
+        exec {prometheus_3}/usr/bin/prometheus-alertmanager --config.file=config.yml --storage.path=data \\
+        --web.listen-address={ALERTMANAGER} --cluster.listen-address="""
+    with subprocess.Popen(["unshare", "--mount", "sh", "-c", script], cwd=tmp_path) as server:
+        yield
+        server.kill()
+
+
+@pytest.mark.full
+def test_alerts_reach_a_webhook_through_alertmanager(fleet, alertmanager, webhook):
+    """These two fire at once. Others may follow, as their time passes."""
+    expected = {
+        "HealthctlRepeatOffender": (
+            "warning odd r3",
+            "odd keeps failing, and needs repair: REPEAT_OFFENDER[DRAINS]",
+            f"{DOCS}/reasons.md#repeat_offender-drains",
+        ),
+        "HealthctlFleetGuardTripped": (
+            "critical",
+            "So many nodes are drained for DISK_UNHEALTHY[NO_SPACE] that 1 more keep taking jobs",
+            f"{DOCS}/reasons.md#agent-fleet_guard",
+        ),
+    }
+
+    def received():
+        return {
+            alert["labels"]["alertname"]: (
+                " ".join(filter(None, map(alert["labels"].get, ("severity", "node", "rack")))),
+                alert["annotations"]["summary"],
+                alert["annotations"]["runbook_url"],
+            )
+            for alert in webhook.alerts
+            if alert["status"] == "firing" and alert["labels"]["alertname"] in expected
+        }
+
+    settles(received, expected)
 
 
 def test_every_rule_evaluates_and_returns_series(fleet):

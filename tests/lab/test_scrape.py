@@ -27,7 +27,7 @@ def share(node):
 
 
 @pytest.fixture
-def query(node, share, tmp_path):
+def query(prometheus, node, share, tmp_path):
     """A function that gives the labels of each series that a PromQL expression finds."""
     job = {"job_name": "healthctl", "static_configs": [{"targets": [f"127.0.0.1:{node.port}"]}]}
     config = tmp_path / "prometheus.yml"
@@ -35,7 +35,7 @@ def query(node, share, tmp_path):
     address = "127.0.0.1:20900"
     server = subprocess.Popen(
         [
-            "prometheus",
+            prometheus / "prometheus",
             f"--config.file={config}",
             f"--web.listen-address={address}",
             "--storage.tsdb.path=data",
@@ -69,12 +69,14 @@ def test_prometheus_sees_a_mount_go_and_its_finding_vanish_when_it_is_back(share
     assert query("min_over_time(up[5m]) == 1")
 
 
-def test_promtool_accepts_the_metrics_of_a_healthy_and_of_a_failing_node(node, share):
+def test_promtool_accepts_the_metrics_of_a_healthy_and_of_a_failing_node(prometheus, node, share):
     def complaints():
         node.gate()
         page = node.request("/metrics", tcp=True)[1]
         assert 'check="vast"' in page
-        done = subprocess.run(["promtool", "check", "metrics"], input=page, capture_output=True, text=True)
+        done = subprocess.run(
+            [prometheus / "promtool", "check", "metrics"], input=page, capture_output=True, text=True
+        )
         return done.returncode, done.stdout + done.stderr
 
     assert complaints() == (0, "")

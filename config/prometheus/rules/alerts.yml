@@ -129,6 +129,22 @@ groups:
           runbook_url: >-
             {{ range query "healthctl:docs:info" }}{{ .Labels.url }}{{ end }}/reasons.md#check_error-stale
 
+      - alert: HealthctlRepeatOffender
+        expr: |
+          group by (node, rack, code, reason) (
+              node_reason:healthctl_finding:present{code="REPEAT_OFFENDER"}
+              or node_reason:healthctl_finding:present{reason="REPEAT_OFFENDER"}
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.node }} keeps failing, and needs repair: {{ $labels.code }}[{{ $labels.reason }}]"
+          runbook_url: *own_reason
+
+  # These read a series for every check or part of every node, and wait ten minutes or more anyway.
+  - name: healthctl-node-slow
+    interval: 2m
+    rules:
       # A storage outage leaves a stuck probe on every node.
       - alert: HealthctlProbeStuck
         expr: |
@@ -144,18 +160,6 @@ groups:
           summary: "A probe of {{ $labels.check }} on {{ $labels.node }} will not end"
           runbook_url: >-
             {{ range query "healthctl:docs:info" }}{{ .Labels.url }}{{ end }}/reasons.md#check_error-timeout
-
-      - alert: HealthctlRepeatOffender
-        expr: |
-          group by (node, rack, code, reason) (
-              node_reason:healthctl_finding:present{code="REPEAT_OFFENDER"}
-              or node_reason:healthctl_finding:present{reason="REPEAT_OFFENDER"}
-          )
-        labels:
-          severity: warning
-        annotations:
-          summary: "{{ $labels.node }} keeps failing, and needs repair: {{ $labels.code }}[{{ $labels.reason }}]"
-          runbook_url: *own_reason
 
       - alert: HealthctlSpareRowsRunningOut
         expr: sum by (node, rack, gpu) (healthctl_hbm_banks{spare_rows=~"low|none"}) > 0

@@ -47,12 +47,6 @@ groups:
           (node_check:healthctl_status:code or label_replace(node:healthctl_gate:code, "check", "prolog gate", "", ""))
           and on (node) topk(200, node:healthctl_trouble:rank)
 
-      # By the node's own clock. Maintenance stops the checks on purpose.
-      - record: node:healthctl_result_age:seconds
-        expr: |
-          time() - max by (node, rack) (healthctl_check_last_run_timestamp_seconds)
-          unless on (node) node_reason:healthctl_finding:present{code="MAINTENANCE", reason="PAUSED"}
-
       - record: rack:healthctl_nodes:count
         expr: sum by (rack) (node:healthctl_gate:code == bool 1)
         labels:
@@ -110,6 +104,25 @@ groups:
       - record: job:healthctl_mass_silence:nodes
         expr: count(node:healthctl_gate:code == 5) >= scalar(healthctl:mass_nodes:min)
 
+      - record: node:healthctl_hardware_drains:sum
+        expr: sum by (node, rack) (healthctl_hardware_drains_total)
+
+      # A sample only where the count has grown, so that a month of them is cheap to add up. It compares with the sum's
+      # previous value, which may be from before a reboot.
+      - record: node:healthctl_hardware_drains:new
+        expr: node:healthctl_hardware_drains:sum - last_over_time(node:healthctl_hardware_drains:sum[1h] offset 1ms) > 0
+
+  # These read a series for every check or part of every node, and are in no hurry. Keep the interval below half of
+  # Prometheus's five minutes of lookback.
+  - name: healthctl-recording-slow
+    interval: 2m
+    rules:
+      # By the node's own clock. Maintenance stops the checks on purpose.
+      - record: node:healthctl_result_age:seconds
+        expr: |
+          time() - max by (node, rack) (healthctl_check_last_run_timestamp_seconds)
+          unless on (node) node_reason:healthctl_finding:present{code="MAINTENANCE", reason="PAUSED"}
+
       # The leaders of each rack, which hold those of any choice of racks.
       - record: node_drive:healthctl_endurance_used:top10
         expr: topk by (rack) (10, max by (node, rack, drive) (healthctl_nvme_endurance_used_ratio) > 0)
@@ -117,11 +130,3 @@ groups:
       - record: node_gpu:healthctl_remapped_rows:top10
         expr: |
           topk by (rack) (10, sum by (node, rack, gpu) (max without (check) (healthctl_hbm_remapped_rows)) > 0)
-
-      # A sample only where the count has grown, so that a month of them is cheap to add up. It compares with the next rule's
-      # last value, which may be from before a reboot.
-      - record: node:healthctl_hardware_drains:new
-        expr: sum by (node, rack) (healthctl_hardware_drains_total) - last_over_time(node:healthctl_hardware_drains:sum[1h]) > 0
-
-      - record: node:healthctl_hardware_drains:sum
-        expr: sum by (node, rack) (healthctl_hardware_drains_total)
