@@ -1,13 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 DIST ?= dist
+# The nodes that `make deb` and `make rpm` build for, such as ARCH=arm64 FOR_PYTHON=3.12.
+ARCH :=
+FOR_PYTHON :=
+PACKAGE_VENV ?= .venv-package
+# Which pins `make lock` may raise: --upgrade for all, or '-P NAME'.
+UPGRADE :=
 # Which tests `make test` runs, as an expression of pytest markers.
 SELECT :=
 BIN := $(VENV)/bin
 # Many images set this. The tests start hundreds of interpreters, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-gpu lint lab lab-full soak fuzz deb bench docs dashboards examples screenshot clean
+.PHONY: run test test-gpu lint lab lab-full soak fuzz deb rpm lock bench docs dashboards examples screenshot clean
 
 run: $(VENV)/.run  ## Start the agent in the foreground
 	$(BIN)/healthctl serve
@@ -55,19 +61,28 @@ examples: $(VENV)/.test  ## Take the example snapshots again
 screenshot: $(VENV)/.test  ## Write docs/status-page.png; needs chromium
 	$(BIN)/python -m examples.snapshots.screenshot
 
-deb: | $(BIN)/python  ## A package for this machine's Debian release, in dist/
-	packaging/deb/assemble $(BIN)/python $(DIST)
+deb rpm: $(PACKAGE_VENV)/.locked  ## A package in dist/, with every dependency inside
+	$(PACKAGE_VENV)/bin/python packaging/assemble.py $@ '$(DIST)' --arch '$(ARCH)' --python '$(FOR_PYTHON)'
+
+lock: COMPILE = $(BIN)/uv pip compile -q --universal --python-version 3.10 --generate-hashes --no-header $(UPGRADE)
+lock: $(VENV)/.locking  ## Pin what goes into a package, and what builds it
+	$(COMPILE) pyproject.toml -o packaging/lock/runtime.txt
+	$(COMPILE) packaging/lock/tools.in -o packaging/lock/tools.txt
 
 clean:
 	rm -rf .venv* .lab build dist .*_cache .hypothesis
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+$(BIN)/python $(PACKAGE_VENV)/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
+
+$(PACKAGE_VENV)/.locked: $(wildcard packaging/lock/*.txt) | $(PACKAGE_VENV)/bin/python
+	$(PACKAGE_VENV)/bin/pip install -q --no-compile --no-deps --only-binary :all: --require-hashes $(^:%=-r %)
+	@touch $@
 
 $(VENV)/.run: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.dashboards $(VENV)/.fuzz: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.test $(VENV)/.lint $(VENV)/.dashboards $(VENV)/.fuzz $(VENV)/.locking: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e '.[$*]'
 	@touch $@

@@ -1,20 +1,23 @@
-"""The deb and its units in the guest. One installation serves the file, and the last test removes it."""
+"""The deb and its units in the guest. One installation serves the file, until the last two tests."""
 
 import collections
 import contextlib
 import json
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
 
+from agent import __version__
+from tests.lab.chroot import prepared
 from tests.lab.nfs import Nfs
-from tests.node import eventually, markers
+from tests.node import REPOSITORY, eventually, markers
+from tests.released.nodes import LOST_GPU
 
 pytestmark = pytest.mark.timeout(1500)
 
 SITE = "/etc/healthctl/conf.d/site.toml"
+PROLOG = "/etc/healthctl/slurm/prolog.sh"
 DROP_IN = "/run/systemd/system/healthctl.service.d"
 VAST = '[checks.vast]\nprobe_subdir = "open"\nprobe_user = "nobody"\n'
 ENFORCING = "[agent]\nenforce = true\nautodetect = false\n"
@@ -152,34 +155,6 @@ def test_no_request_fails_across_restarts(installed, restarts):
 
 
 @pytest.mark.full
-def test_an_upgrade_keeps_config_and_state_and_fails_no_request(installed, guest, tmp_path):
-    subprocess.run(["dpkg-deb", "-R", installed.deb, tmp_path / "tree"], check=True)
-    subprocess.run(
-        """sed -i 's/^Version: .*/Version: 99/' tree/DEBIAN/control
-        package=$(echo tree/usr/lib/healthctl/lib/*/site-packages/agent)
-        sed -i 's/^__version__ = .*/__version__ = "99"/' $package/__init__.py
-        echo '# release 99' | tee -a $package/share/config/slurm/*.sh $package/share/config/config.toml
-        dpkg-deb -Znone -b tree healthctl_99.deb""",
-        shell=True,
-        check=True,
-        cwd=tmp_path,
-    )
-    silence = json.dumps({"check": "vast", "seconds": 3600, "why": "before the upgrade"})
-    installed.run(f"""{CURL} -d '{silence}' http://localhost/v1/silence
-        echo '# ours' | tee -a /etc/healthctl/config.toml /etc/healthctl/slurm/epilog.sh""")
-    kept = f"cat {SITE} /etc/healthctl/config.toml /etc/healthctl/slurm/epilog.sh"
-    before = installed.run(kept)
-    with installed.gate_callers() as answers:
-        said = installed.run(f"dpkg -i {guest.copy(tmp_path / 'healthctl_99.deb')}")
-    assert answers.keys() == {"socket ADMIT", "tcp ADMIT"}, answers
-    assert 'version="99"' in installed.run("curl -s http://127.0.0.1:19400/metrics")
-    assert installed.run(kept) == before
-    assert "epilog.sh.new" in said
-    assert guest.read("/etc/healthctl/slurm/prolog.sh").endswith("# release 99\n")
-    assert "before the upgrade" in installed.run(f"{CURL} -d '{{}}' http://localhost/v1/history")
-
-
-@pytest.mark.full
 def test_a_restart_waits_for_no_unkillable_process_and_the_watchdog_replaces_a_frozen_agent(installed, guest):
     """One restart serves both: it takes up the shorter watchdog."""
     guest.write(f"{DROP_IN}/lab.conf", "[Service]\nWatchdogSec=6\nTimeoutStopSec=100\n")
@@ -215,3 +190,45 @@ def test_removal_keeps_only_config_and_state_and_a_purge_keeps_nothing(installed
     assert "/usr/lib/healthctl" not in installed.run("ps -eo args")
     installed.run("dpkg -P healthctl")
     assert installed.run(FILES) == ""
+
+
+@pytest.fixture
+def private_log(installed):
+    """A FIFO as the kernel log: a later agent cannot read a record again, and knows it only from the state."""
+    installed.run("mkfifo /run/log.fifo; sleep infinity <>/run/log.fifo & echo $! >/run/log.pid")
+    yield "/run/log.fifo"
+    installed.run("kill $(cat /run/log.pid); rm /run/log.fifo /run/log.pid")
+
+
+@pytest.mark.full
+def test_the_released_package_upgrades_and_comes_back_with_its_config_and_fault(
+    installed, guest, lab_work, private_log
+):
+    released = guest.copy(prepared(lab_work, "release/*.deb"))
+    installed.run("dpkg -P healthctl")
+    patient = "budget_seconds = 80\nper_check_timeout_seconds = 80\n"
+    guest.write(SITE, f'{ENFORCING}{patient}[checks.xid]\n[paths]\nkmsg = "{private_log}"\n')
+    installed.run(f"dpkg -i {released}")
+    assert installed.gate() == "ADMIT"
+    installed.run(f"""echo "4,0,$(cut -d. -f1 /proc/uptime)000000,-;{LOST_GPU}" >{private_log}
+        echo '# ours' | tee -a /etc/healthctl/config.toml /etc/healthctl/slurm/epilog.sh""")
+    assert installed.gate().startswith("DENY XID_ERROR[79]")
+    kept = f"cat {SITE} /etc/healthctl/config.toml /etc/healthctl/slurm/epilog.sh"
+    before, released_prolog = installed.run(kept), guest.read(PROLOG)
+
+    def change_to(package, version):
+        with installed.gate_callers() as answers:
+            said = installed.run(f"dpkg -i {package}")
+        assert {answer.partition(":")[0] for answer in answers} == {
+            f"{way} DENY XID_ERROR[79]" for way in ("socket", "tcp")
+        }, answers
+        assert f'version="{version}"' in installed.run("curl -s http://127.0.0.1:19400/metrics")
+        assert installed.run(kept) == before
+        assert "hc: XID_ERROR[79]" in installed.run(f"! SLURM_JOB_ID=1 {PROLOG} 2>&1")
+        assert installed.run("systemctl is-enabled healthctl.socket healthctl").split() == ["enabled"] * 2
+        return said
+
+    assert "epilog.sh.new" in change_to(guest.copy(installed.deb), __version__)
+    assert guest.read(PROLOG) == (REPOSITORY / "config/slurm/prolog.sh").read_text()
+    change_to(released, "0.1.0")
+    assert guest.read(PROLOG) == released_prolog

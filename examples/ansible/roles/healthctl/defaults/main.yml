@@ -1,0 +1,1 @@
+healthctl_enforce: false
