@@ -84,7 +84,17 @@ def stage(root: Path, target: Target, *, units: str, zsh: str) -> str:
 def _install_libraries(site: Path, target: Target) -> None:
     # pip does not infer older glibc versions from a newer one.
     tags = [*(f"manylinux_2_{minor}" for minor in range(GLIBC_MINOR, 4, -1)), "manylinux2014"]
-    install = [sys.executable, "-m", "pip", "install", "-qq", "--no-deps", "--no-compile", "--target", str(site)]
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "-qq",
+        "--no-deps",
+        "--no-compile",
+        "--target",
+        str(site),
+    ]
     foreign = [f"--platform={tag}_{target.machine}" for tag in tags]
     # The lock has settled Requires-Python, which an old pip would compare with its own Python.
     foreign += [f"--python-version={target.python}", "--only-binary=:all:", "--ignore-requires-python"]

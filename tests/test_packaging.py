@@ -54,7 +54,9 @@ def test_the_lock_meets_pyproject_on_every_target(stage, lock, wanted):
 def test_the_lock_has_no_dependency_that_pyproject_dropped():
     entries = re.split(r"\n(?=\w)", (LOCKS / "runtime.txt").read_text())
     direct = {entry.partition("==")[0] for entry in entries if "(pyproject.toml)" in entry}
-    assert direct == {canonicalize_name(Requirement(text).name) for text in PROJECT["project"]["dependencies"]}
+    assert direct == {
+        canonicalize_name(Requirement(text).name) for text in PROJECT["project"]["dependencies"]
+    }
 
 
 def test_the_lock_names_no_host_or_folder():
@@ -76,7 +78,11 @@ def test_either_name_of_an_architecture_is_taken_and_an_rpm_is_for_rhel_9(assemb
 
 @pytest.mark.parametrize(
     ("architecture", "python", "cause"),
-    [("riscv64", "3.12", "ARCH=arm64"), ("amd64", "3.9", "3.10 or later"), ("amd64", "3.12.1", "PYTHON=3.12")],
+    [
+        ("riscv64", "3.12", "ARCH=arm64"),
+        ("amd64", "3.9", "3.10 or later"),
+        ("amd64", "3.12.1", "PYTHON=3.12"),
+    ],
 )
 def test_a_target_without_a_package_is_refused(assemble, architecture, python, cause):
     with pytest.raises(SystemExit, match=cause):

@@ -13,6 +13,7 @@ import pytest
 from tests.node import REPOSITORY, eventually
 
 NOBODY = 65534
+METRICS = "curl -fsS http://127.0.0.1:19400/metrics"
 
 
 class User:
@@ -36,6 +37,31 @@ class User:
         done = subprocess.run(["sh", "-ec", command], capture_output=True, text=True, **self.options)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
+
+    @contextlib.contextmanager
+    def serving(self, *command):
+        """Run the agent until it has a result, and at the end stop it as Ctrl-C does."""
+        log = self.home / "agent.log"
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                command, stdout=output, stderr=output, start_new_session=True, **self.options
+            )
+
+        def shows(text):
+            assert process.poll() is None, log.read_text()
+            return text in log.read_text()
+
+        try:
+            eventually(lambda: shows("http://127.0.0.1:19400/"), 180)
+            eventually(lambda: shows("disk"))
+            yield
+            os.killpg(process.pid, signal.SIGINT)
+            process.wait(30)
+            assert "Traceback" not in log.read_text()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            print(log.read_text())
 
 
 @pytest.fixture
@@ -69,33 +95,12 @@ def test_an_installed_copy_runs_without_the_source(user, what):
     output = user.run("venv/bin/healthctl check vast --set path=$HOME || echo exit $?")
     assert "VAST_NOT_READY[NOT_MOUNTED]" in output
     assert output.endswith("exit 2\n")
+    with user.serving("venv/bin/healthctl", "serve"):
+        assert 'healthctl_check_status{check="disk"' in user.run(METRICS)
 
 
 @pytest.mark.full
 def test_make_run_shows_results_and_urls_that_answer(user):
-    log = user.home / "make.log"
-    with log.open("w") as output:
-        make = subprocess.Popen(
-            ["make", "-C", "source", "run"],
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-            **user.options,
-        )
-
-    def shows(text):
-        assert make.poll() is None, log.read_text()
-        return text in log.read_text()
-
-    try:
-        eventually(lambda: shows("http://127.0.0.1:19400/"), 180)
-        eventually(lambda: shows("disk"))
-        assert 'healthctl_check_status{check="disk"' in user.run("curl -fsS http://127.0.0.1:19400/metrics")
+    with user.serving("make", "-C", "source", "run"):
+        assert 'healthctl_check_status{check="disk"' in user.run(METRICS)
         assert "disk" in user.run("source/.venv/bin/healthctl status || test $? -lt 3")
-        os.killpg(make.pid, signal.SIGINT)
-        make.wait(30)
-        assert "Traceback" not in log.read_text()
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(make.pid, signal.SIGKILL)
-        print(log.read_text())

@@ -16,8 +16,10 @@ pytestmark = pytest.mark.full
 FILES = "find /etc /usr /var/lib /run -xdev -name '*healthctl*' -prune"
 KEPT = {"/etc/healthctl", "/etc/default/healthctl"}
 ENABLED = "systemctl is-enabled healthctl.socket healthctl.service"
-# Prints each module that had to be compiled.
-COMPILED = "/usr/lib/healthctl/bin/python -IBv /usr/bin/healthctl check --help 2>&1 | grep 'code object from /usr/lib/healthctl' || true"
+# Prints each module that had to be compiled. Python quotes the path only if it read bytecode.
+COMPILED = """/usr/lib/healthctl/bin/python -IBv /usr/bin/healthctl check --help >/root/imports 2>&1
+    grep -q "code object from '/usr/lib/healthctl/" /root/imports
+    grep 'code object from /usr/lib/healthctl/' /root/imports || true"""
 
 
 @pytest.fixture
