@@ -19,6 +19,7 @@ RHEL_PYTHON = "3.11"
 
 def deb(work: Path, target: Target, folder: Path) -> Path:
     root, architecture = work / "root", DEBIAN_NAMES[target.machine]
+    # The units stay in /lib, where the links of an earlier release point.
     version = stage(root, target, units="lib/systemd/system", zsh="usr/share/zsh/vendor-completions")
     files = sorted(path for path in root.rglob("*") if not path.is_symlink() and path.is_file())
     size = sum(path.stat().st_size for path in files) // 1024

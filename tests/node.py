@@ -116,9 +116,9 @@ class Node:
             assert self.agent.poll() is None, self.log()
             return self.log().partition("127.0.0.1:")[2].partition("/")[0]
 
-        self.port = int(eventually(listening))
+        self.port = int(eventually(listening, self.patience))
         if settled:
-            eventually(lambda: "has no result yet" not in self.request("/v1/report")[1])
+            eventually(lambda: "has no result yet" not in self.request("/v1/report")[1], self.patience)
         return self
 
     def stop(self, how=signal.SIGTERM):

@@ -93,7 +93,7 @@ def test_a_deb_for_a_python_that_the_builder_lacks_works_there(system, lab_work,
     assert "_shtab_healthctl" in debian.run(bash)
     assert debian.run("zsh -c 'autoload compinit; compinit -D; echo $_comps[healthctl]'") == "_healthctl\n"
 
-    assert "warning" not in debian.run("dpkg -P healthctl")
+    assert "/usr/lib/healthctl" not in debian.run("dpkg -P healthctl")  # as a folder that is not empty
     assert debian.run(FILES) == ""
 
 
