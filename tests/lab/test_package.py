@@ -1,4 +1,4 @@
-"""The deb and its units in the guest. One installation serves the file, until the last two tests."""
+"""The deb and its units in the guest. One installation serves the file, until a test removes it."""
 
 import collections
 import contextlib
@@ -17,6 +17,7 @@ from tests.released.nodes import LOST_GPU
 pytestmark = pytest.mark.timeout(1500)
 
 SITE = "/etc/healthctl/conf.d/site.toml"
+KERNEL_LOG = "/run/log.fifo"
 PROLOG = "/etc/healthctl/slurm/prolog.sh"
 DROP_IN = "/run/systemd/system/healthctl.service.d"
 VAST = '[checks.vast]\nprobe_subdir = "open"\nprobe_user = "nobody"\n'
@@ -28,9 +29,15 @@ FILES = "find /etc /usr/bin /usr/lib /usr/share /var/lib /run -xdev -name '*heal
 
 
 class Installation:
-    def __init__(self, guest, nfs, deb):
-        self.guest, self.nfs, self.deb = guest, nfs, deb
-        self.server = nfs.mount("/vast")
+    def __init__(self, guest, lab_work):
+        self.guest = guest
+        [self.deb] = (lab_work / "deb").glob("*.deb")
+
+    def purge(self):
+        print(self.run("journalctl -n 200 -u healthctl"))
+        self.run(f"""dpkg -P healthctl
+            rm -rf /etc/healthctl /host/healthctl_*.deb {DROP_IN}
+            systemctl daemon-reload""")
 
     def run(self, command, **options):
         return self.guest.run(command, timeout=600, **options).stdout
@@ -71,19 +78,16 @@ class Installation:
 def installed(guest, lab_work):
     """Installed while the share that it watches was hung."""
     with contextlib.closing(Nfs(guest)) as nfs:
-        node = Installation(guest, nfs, *(lab_work / "deb").glob("*.deb"))
+        node, server = Installation(guest, lab_work), nfs.mount("/vast")
         guest.write(SITE, f"{VAST}probe_timeout_seconds = 3\n")
         try:
-            with nfs.unreachable(node.server):
+            with nfs.unreachable(server):
                 node.run(f"dpkg -i {guest.copy(node.deb)}")
                 hung = eventually(lambda: [m for m in markers(node.check("vast")[0]) if "VAST" in m], 200)
                 node.first_look = node.show("ActiveState"), hung, node.gate()
             yield node
         finally:
-            print(node.run("journalctl -n 200 -u healthctl"))
-            node.run(f"""dpkg -P healthctl
-                rm -rf /etc/healthctl /host/healthctl_*.deb {DROP_IN}
-                systemctl daemon-reload""")
+            node.purge()
 
 
 def test_it_installs_and_starts_observing_while_the_share_is_hung(installed):
@@ -193,42 +197,41 @@ def test_removal_keeps_only_config_and_state_and_a_purge_keeps_nothing(installed
 
 
 @pytest.fixture
-def private_log(installed):
-    """A FIFO as the kernel log: a later agent cannot read a record again, and knows it only from the state."""
-    installed.run("mkfifo /run/log.fifo; sleep infinity <>/run/log.fifo & echo $! >/run/log.pid")
-    yield "/run/log.fifo"
-    installed.run("kill $(cat /run/log.pid); rm /run/log.fifo /run/log.pid")
+def bare(guest, lab_work):
+    """Without the package. Its kernel log is a FIFO, so a later agent knows a record only from the state."""
+    node = Installation(guest, lab_work)
+    node.run(f"dpkg -P healthctl; mkfifo {KERNEL_LOG}; sleep infinity <>{KERNEL_LOG} & echo $! >/run/log.pid")
+    yield node
+    node.purge()
+    node.run(f"kill $(cat /run/log.pid); rm {KERNEL_LOG} /run/log.pid")
 
 
 @pytest.mark.full
-def test_the_released_package_upgrades_and_comes_back_with_its_config_and_fault(
-    installed, guest, lab_work, private_log
-):
+def test_the_released_package_upgrades_and_comes_back_with_its_config_and_fault(bare, guest, lab_work):
     released = guest.copy(prepared(lab_work, "release/*.deb"))
-    installed.run("dpkg -P healthctl")
     patient = "budget_seconds = 80\nper_check_timeout_seconds = 80\n"
-    guest.write(SITE, f'{ENFORCING}{patient}[checks.xid]\n[paths]\nkmsg = "{private_log}"\n')
-    installed.run(f"dpkg -i {released}")
-    assert installed.gate() == "ADMIT"
-    installed.run(f"""echo "4,0,$(cut -d. -f1 /proc/uptime)000000,-;{LOST_GPU}" >{private_log}
+    guest.write(SITE, f'{ENFORCING}{patient}[checks.xid]\n[paths]\nkmsg = "{KERNEL_LOG}"\n')
+    bare.run(f"dpkg -i {released}")
+    assert bare.gate() == "ADMIT"
+    bare.run(f"""echo "4,0,$(cut -d. -f1 /proc/uptime)000000,-;{LOST_GPU}" >{KERNEL_LOG}
         echo '# ours' | tee -a /etc/healthctl/config.toml /etc/healthctl/slurm/epilog.sh""")
-    assert installed.gate().startswith("DENY XID_ERROR[79]")
+    assert bare.gate().startswith("DENY XID_ERROR[79]")
     kept = f"cat {SITE} /etc/healthctl/config.toml /etc/healthctl/slurm/epilog.sh"
-    before, released_prolog = installed.run(kept), guest.read(PROLOG)
+    before, released_prolog = bare.run(kept), guest.read(PROLOG)
 
     def change_to(package, version):
-        with installed.gate_callers() as answers:
-            said = installed.run(f"dpkg -i {package}")
+        with bare.gate_callers() as answers:
+            said = bare.run(f"dpkg -i {package}")
         assert {answer.partition(":")[0] for answer in answers} == {
             f"{way} DENY XID_ERROR[79]" for way in ("socket", "tcp")
         }, answers
-        assert f'version="{version}"' in installed.run("curl -s http://127.0.0.1:19400/metrics")
-        assert installed.run(kept) == before
-        assert "hc: XID_ERROR[79]" in installed.run(f"! SLURM_JOB_ID=1 {PROLOG} 2>&1")
-        assert installed.run("systemctl is-enabled healthctl.socket healthctl").split() == ["enabled"] * 2
+        assert f'version="{version}"' in bare.run("curl -s http://127.0.0.1:19400/metrics")
+        assert bare.run(kept) == before
+        assert "hc: XID_ERROR[79]" in bare.run(f"! SLURM_JOB_ID=1 {PROLOG} 2>&1")
+        assert bare.run("systemctl is-enabled healthctl.socket healthctl").split() == ["enabled"] * 2
         return said
 
-    assert "epilog.sh.new" in change_to(guest.copy(installed.deb), __version__)
+    assert "epilog.sh.new" in change_to(guest.copy(bare.deb), __version__)
     assert guest.read(PROLOG) == (REPOSITORY / "config/slurm/prolog.sh").read_text()
     change_to(released, "0.1.0")
     assert guest.read(PROLOG) == released_prolog
