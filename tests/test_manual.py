@@ -113,3 +113,8 @@ def test_the_table_of_what_is_tested_names_tests_that_exist():
     named = set(re.findall(r"`(\w+)`", " ".join(rows)))
     assert named
     assert named <= {file.stem.removeprefix("test_") for file in REPOSITORY.glob("tests/lab/test_*.py")}
+
+
+def test_the_index_and_the_readme_link_every_page():
+    linked = {file for page in ("README.md", "docs/README.md") for file, _ in links(REPOSITORY / page)}
+    assert set(REPOSITORY.glob("docs/**/*.md")) - linked == set()
