@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "check",
         type=unicode,
         metavar="CHECK",
-        help="a check's name, or the word node for the node's count of drains",
+        help="a check's name, node for the node's count of drains, or collective for that command's verdict",
     )
     parser.add_argument(
         "--subject", type=unicode, metavar="PART", help="only this part, such as a GPU's PCI address"
