@@ -68,6 +68,8 @@ class Host:
                 assert LIBC.setns(outside.fileno(), CLONE_NEWUTS) == 0
 
     def power_off(self):
+        if self.holder.returncode is not None:  # it is off already
+            return
         ours = os.readlink(self.namespace)
         for pid in psutil.pids():
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):

@@ -254,3 +254,27 @@ def test_a_soak_names_the_nodes_that_miscalculate_and_once_repaired_they_go_thro
     assert [nodes for _, nodes in acceptance.jobs()[6:]] == ["node2", "node4", "node[1-4]"]
     assert (code, set(by_node(report).values())) == (1, {("warn", "BURNIN[LEFT_OUT]")})
     assert "failed once" in report["nodes"][1]["note"]
+
+
+@pytest.mark.full
+@pytest.mark.timeout(900)
+def test_a_cancelled_soak_leaves_no_rank_and_resumes_and_a_node_that_dies_in_it_is_left_out(slurm):
+    racks = two_racks(slurm, nodes=3, conf="SlurmdTimeout=20\nMessageTimeout=5")
+    for name, node in racks.nodes.items():
+        racks.cuda[name].install_cublas().gpus.set_all(pids="cuda")
+        node.configure(GPU_CHECKS)
+    acceptance = Acceptance(racks.cluster, "--for=20s", "--skip=nodes,racks,pods", *racks.SETTINGS)
+    with acceptance.running() as process:
+        eventually(racks.living, 200)
+        process.send_signal(signal.SIGHUP)
+    assert acceptance.run("--cancel")[0] == 0
+    eventually(lambda: not racks.living())
+
+    with acceptance.running() as process:
+        eventually(lambda: len(racks.cuda["node3"].living()) == 2, 200)  # compute and the all-to-all
+        racks.nodes["node3"].host.power_off()
+        report = json.loads(process.communicate(timeout=500)[0])
+    assert [nodes for _, nodes in acceptance.jobs()] == ["node[1-3]", "node[1-3]", "node[1-2]"]
+    found = by_node(report)
+    assert [found[name][0] for name in ("node1", "node2")] == ["warn", "warn"]
+    assert (found["node3"][0] in ("error", "fail"), found["node3"][1][:6]) == (True, "ACCEPT")
