@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from agent.tools.burnin.results import Inventory
 from checks import Finding, Status
 
 ACCEPTANCE_FILE = "acceptance.json"
@@ -41,6 +42,7 @@ class GroupResult(Struct, frozen=True, kw_only=True):
     figures: list[Figure] = []
     soaked_seconds: float = 0.0  # in the rounds of a soak that passed
     passed: list[str] = []  # nodes that passed, even if the group did not
+    inventories: dict[str, Inventory] = {}  # by node, if the test saw its parts
 
 
 class Acceptance(Struct, kw_only=True):
@@ -48,5 +50,5 @@ class Acceptance(Struct, kw_only=True):
     id: str
     nodes: list[str]
     groups: list[Group]  # racks, then pods, then the whole
-    tests: list[str] = []  # of groups, in the order in which they run
+    tests: list[str] = []  # those across nodes that each node must have a result of
     notes: dict[str, list[Finding]] = {}  # why a node is not through yet

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from msgspec import structs
+
 from agent.clock import iso
 from agent.reasons import NO_VERDICT
 from agent.tools.burnin.groups import Figure, Group, GroupResult, Kind
@@ -27,11 +29,13 @@ def results(conclusion: Conclusion, started: float) -> list[GroupResult]:
     whole = model.Row(
         scope="whole", name="all", nodes=everyone, status=conclusion.status, findings=conclusion.findings
     )
-    return [
-        _result(conclusion, row, figure, started)
-        for row in conclusion.rows or [whole]
-        for figure in _figures(conclusion, row)
-    ]
+    tried = {node for result in conclusion.results for node in result.trial.nodes}
+    found = []
+    for row in conclusion.rows or [whole]:
+        each = [_result(conclusion, row, figure, started) for figure in _figures(conclusion, row)]
+        # Where no rank started, the paths are not known, so a rerun would have other tests than these.
+        found += [structs.replace(each[0], test=COLUMN)] if tried.isdisjoint(row.nodes) else each
+    return found
 
 
 def inventory(facts: model.NodeFacts) -> Inventory:
@@ -41,17 +45,16 @@ def inventory(facts: model.NodeFacts) -> Inventory:
     return Inventory(gpus, facts.versions)
 
 
-def made_up_for(result: GroupResult, others: Iterable[GroupResult]) -> bool:
-    """Whether it is an acceptance's note that a collective gave no output, and a later one has."""
-    return (
-        result.test == COLUMN
-        and result.status == "error"
-        and any(
-            other.test.startswith(f"{COLUMN}:")
-            and other.started > result.started
-            and not set(other.group.nodes).isdisjoint(result.group.nodes)
-            for other in others
-        )
+def without_repeated(result: GroupResult, others: Iterable[GroupResult]) -> GroupResult:
+    """A collective that never started counts only for the nodes that no later one has tested."""
+    if result.test != COLUMN or result.status != "error":
+        return result
+    later = (each for each in others if each.started > result.started and each.test.startswith(f"{COLUMN}:"))
+    repeated = {node for each in later for node in each.group.nodes}
+    return structs.replace(
+        result,
+        group=structs.replace(result.group, nodes=[n for n in result.group.nodes if n not in repeated]),
+        by_node={node: found for node, found in result.by_node.items() if node not in repeated},
     )
 
 

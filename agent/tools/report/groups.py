@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from agent.config import hostlist
 from agent.reasons import NO_VERDICT
+from agent.text import span
 from agent.tools.burnin.figures import rounded
 from agent.tools.burnin.groups import Group, GroupResult
 from agent.tools.report import swaps
@@ -42,6 +43,7 @@ def fill_node(row: Row, results: Results, swapped: Sequence[Swap]) -> None:
     """A cell for each test: the worst over the node's rack, its pod and the whole."""
     attempts: dict[tuple[str, str], list[Attempt]] = {}
     runs: dict[str, Run] = {}
+    soaked = 0.0  # a soak can take several jobs
     for folder, result in results:
         void = "a part was swapped since" if swaps.since(swapped, result.started) else ""
         own = result.by_node.get(row.node, [])
@@ -52,6 +54,9 @@ def fill_node(row: Row, results: Results, swapped: Sequence[Swap]) -> None:
         status = worst([*(finding.status for finding in own), "pass" if passed else "skip"])
         where = f"{_column(result)} on {result.group.name}"
         cell = Cell(status, False, where, [*own], {}, folder, result.started_at)
+        if result.test == "soak" and not void:
+            soaked += result.soaked_seconds
+            cell.readable = {"soaked": span(soaked)} if soaked else {}
         attempts.setdefault((result.test, result.group.kind), []).append(
             Attempt(cell, void, ran=status != "skip")
         )

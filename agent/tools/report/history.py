@@ -38,7 +38,7 @@ def settle(row: BaseRow, stage: str, attempts: Sequence[Attempt]) -> tuple[Cell,
         counting.cell, runs=sum(each.ran for each in attempts), earlier_failures=len(failures)
     )
     if counting.void and counting.ran:
-        findings = [VOID(stage, f"{counting.void}")]
+        findings = [VOID(stage, counting.void)]
         cell = structs.replace(
             cell, status="error", void=True, summary="", findings=findings, figures={}, readable={}
         )

@@ -1,12 +1,12 @@
 """The results of many burn-ins, and of tests across nodes, as one table."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from agent.config.tables import suggestion
 from agent.errors import UsageError
-from agent.reasons import NO_REPORT
-from agent.tools.burnin.groups import Group
+from agent.reasons import NO_REPORT, VOID
+from agent.tools.burnin.groups import Acceptance, Group, GroupResult
 from agent.tools.burnin.plan import AFTER
 from agent.tools.burnin.results import FILE, Inventory, NodeResult
 from agent.tools.report import burn_ins, groups, reading, swaps
@@ -29,7 +29,7 @@ def merge(
 ) -> Table:
     """With `racks`, only those are shown, though all nodes are compared. `ask_slurm` says what holds nodes up."""
     found, expected = reading.read(folders), set(expected)
-    accepted = {node for _, each in found.acceptances for node in each.nodes}
+    accepted = _latest_acceptances(found)
     results: dict[str, list[tuple[str, NodeResult]]] = {}
     for each in found.burn_ins:
         results.setdefault(each[1].node, []).append(each)
@@ -38,7 +38,7 @@ def merge(
         raise UsageError(f"there is no {FILE} in {', '.join(folders)}, and no result of a test across nodes")
 
     swapped = {node: swaps.find(found.sightings.get(node, ())) for node in nodes}
-    notes = _notes(found)
+    notes = {node: acceptance.notes.get(node, []) for node, acceptance in accepted.items()}
     rows = {
         node: Row(node=node, findings=[*found.problems.get(node, ()), *notes.get(node, ())]) for node in nodes
     }
@@ -47,13 +47,16 @@ def merge(
     uncovered = {node: burn_ins.not_covered(own, rows[node], swapped[node]) for node, own in results.items()}
     stages = sorted(_names(rows.values()), key=lambda name: name == AFTER)
     for node, row in rows.items():
-        groups.fill_node(row, [each for each in found.tests if node in each[1].group.nodes], swapped[node])
+        tests = [each for each in found.tests if node in each[1].group.nodes]
+        groups.fill_node(row, tests, swapped[node])
         row.swaps = [swap.what for swap in swapped[node]]
         row.inventory = _inventory(found.sightings.get(node, ()), swapped[node])
-        # Among burn-ins, a test across nodes does not stand in for a node's own.
-        silent = node not in results and (results or node not in tested)
-        if silent and node in expected | accepted and not row.findings:
+        # Only in a report of collectives alone does a node need no burn-in.
+        needs_burn_in = node in accepted or (node in expected and (results or not tests))
+        if needs_burn_in and node not in results and not row.findings:
             row.findings.append(NO_REPORT(node, f"{node} left no result"))
+        if node in accepted:
+            row.findings += _owed(row, accepted[node], [test for _, test in tests])
         _conclude(row)
     if ask_slurm and (held := [n for n in nodes if n in expected and rows[n].status in ("fail", "error")]):
         for node, finding in ask_slurm(held).items():
@@ -84,15 +87,25 @@ def _inventory(sightings: Iterable[Sighting], swapped: Sequence[Swap]) -> Invent
     return best.inventory if best else Inventory()
 
 
-def _notes(found: Found) -> dict[str, list[Finding]]:
-    """Why a node is not through its latest acceptance."""
+def _latest_acceptances(found: Found) -> dict[str, Acceptance]:
+    """By node."""
 
     def last_result(folder: str) -> float:
         times = [result.started for at, result in found.burn_ins if at.startswith(f"{folder}/")]
         return max(times, default=0.0)
 
     ordered = sorted(found.acceptances, key=lambda each: last_result(each[0]))
-    return {node: each.notes.get(node, []) for _, each in ordered for node in each.nodes}
+    return {node: each for _, each in ordered for node in each.nodes}
+
+
+def _owed(row: Row, acceptance: Acceptance, tests: Sequence[GroupResult]) -> Iterator[Finding]:
+    """What the acceptance's own notes cannot know: that results are void, or are gone from its folder."""
+    action = f"Run the same healthctl accept command with --rerun {row.node}."
+    done = {test.test.partition(":")[0] for test in tests}
+    if any(cell.void for cell in row.stages.values()):
+        yield VOID(row.node, f"{row.node} must start its acceptance again", action=action)
+    elif not row.findings and (missing := [name for name in acceptance.tests if name not in done]):
+        yield NO_REPORT(row.node, f"{row.node} has no result of {', '.join(missing)}", action=action)
 
 
 def _known_groups(found: Found, described: Sequence[Group], rows: Mapping[str, Row]) -> list[Group]:

@@ -47,15 +47,13 @@ def read(paths: Sequence[str]) -> Found:
             reader.walk(os.path.dirname(path), _DEPTH)
         else:
             reader.load(path, path, reader.collective)
-    reader.found.burn_ins.sort(key=lambda each: each[1].started)
-    for _, result in reader.found.burn_ins:
-        seen = Sighting(result.started, result.started_at, result.inventory)
-        reader.found.sightings.setdefault(result.node, []).append(seen)
-    tests = sorted(reader.found.tests, key=lambda each: each[1].started)
-    reader.found.tests = [
-        each for each in tests if not collectives.made_up_for(each[1], (r for _, r in tests))
-    ]
-    return reader.found
+    found = reader.found
+    found.burn_ins.sort(key=lambda each: each[1].started)
+    found.tests.sort(key=lambda each: each[1].started)
+    every = [test for _, test in found.tests]
+    narrowed = [(place, collectives.without_repeated(test, every)) for place, test in found.tests]
+    found.tests = [(place, test) for place, test in narrowed if test.group.nodes]
+    return found
 
 
 def folder_for_reruns(paths: Sequence[str]) -> str:
@@ -80,19 +78,13 @@ class _Reader:
         found = self.found
         names = [FILE] if _FOLDER.fullmatch(os.path.basename(folder)) else sorted(os.listdir(folder))
         if FILE in names:
-            self.load(
-                folder,
-                f"{folder}/{FILE}",
-                lambda at, text: found.burn_ins.append((at, decode(text, NodeResult))),
-            )
+            self.load(folder, f"{folder}/{FILE}", self._burn_in)
             return
         if GROUP_FILE in names:
-            self.load(
-                folder,
-                f"{folder}/{GROUP_FILE}",
-                lambda at, text: found.tests.append((at, decode(text, GroupResult))),
-            )
+            self.load(folder, f"{folder}/{GROUP_FILE}", self._group_test)
             return
+        if ACCEPTANCE_FILE in names and os.path.realpath(f"{folder}/{ACCEPTANCE_FILE}") not in self._read:
+            depth = _DEPTH  # however deep an acceptance lies, all of it is read
         for name in names:
             path = os.path.join(folder, name)
             if name == ACCEPTANCE_FILE:
@@ -127,9 +119,22 @@ class _Reader:
         started = seconds_of(at) if (at := conclusion.run.started_at) else os.path.getmtime(file)
         self.found.tests += [(file, result) for result in collectives.results(conclusion, started)]
         for node, facts in conclusion.nodes.items():
-            seen = Sighting(started, iso(started), collectives.inventory(facts))
-            self.found.sightings.setdefault(node, []).append(seen)
+            self._saw(node, Sighting(started, iso(started), collectives.inventory(facts)))
         self.found.groups += collectives.groups(conclusion)
+
+    def _burn_in(self, folder: str, text: str) -> None:
+        result = decode(text, NodeResult)
+        self.found.burn_ins.append((folder, result))
+        self._saw(result.node, Sighting(result.started, result.started_at, result.inventory))
+
+    def _group_test(self, folder: str, text: str) -> None:
+        result = decode(text, GroupResult)
+        self.found.tests.append((folder, result))
+        for node, inventory in result.inventories.items():
+            self._saw(node, Sighting(result.started, result.started_at, inventory))
+
+    def _saw(self, node: str, sighting: Sighting) -> None:
+        self.found.sightings.setdefault(node, []).append(sighting)
 
     def _descend(self, path: str, depth: int) -> None:
         try:

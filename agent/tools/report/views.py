@@ -39,9 +39,9 @@ def folded_troubles(row: BaseRow) -> list[tuple[str, Finding]]:
     """A finding that several stages have is given once, with them all."""
     stages: dict[Finding, list[str]] = {}
     for stage, finding in row.troubles():
-        if finding.marker == LEFT_OUT("", "").marker:
+        if stage and finding.marker == LEFT_OUT("", "").marker:
             finding = LEFT_OUT("", "left out")
-        elif finding.marker == VOID("", "").marker:
+        elif stage and finding.marker == VOID("", "").marker:
             finding = VOID("", finding.detail)
         stages.setdefault(finding, []).append(stage)
     return [(", ".join(dict.fromkeys(names)), finding) for finding, names in stages.items()]

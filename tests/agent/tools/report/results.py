@@ -65,10 +65,10 @@ def leave_group(root, test, name, nodes, status="pass", *, kind="rack", blames=(
     (folder / "group.json").write_bytes(msgspec.json.encode(result))
 
 
-def leave_acceptance(root, racks, notes=None):
+def leave_acceptance(root, racks, notes=None, tests=()):
     nodes = [node for members in racks.values() for node in members]
     groups = [*(Group("rack", *rack) for rack in racks.items()), Group("pod", "pod1", nodes)]
-    acceptance = Acceptance(id="a", nodes=nodes, groups=groups, notes=notes or {})
+    acceptance = Acceptance(id="a", nodes=nodes, groups=groups, notes=notes or {}, tests=[*tests])
     (root / "acceptance.json").write_bytes(msgspec.json.encode(acceptance))
 
 

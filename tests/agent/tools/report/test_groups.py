@@ -8,8 +8,10 @@ import pytest
 
 from agent.clock import iso
 from agent.errors import UsageError
-from agent.reasons import DRAINED
+from agent.reasons import DRAINED, LEFT_OUT
+from agent.text import span
 from agent.tools.burnin.groups import Figure
+from agent.tools.burnin.results import Inventory
 from agent.tools.collective.model import Gpu, NodeFacts, Options, Run
 from agent.tools.report import exports
 from agent.tools.report.merge import merge
@@ -184,3 +186,65 @@ def test_a_damaged_collective_is_an_error_and_other_json_is_passed_over(tmp_path
     (tmp_path / "cut.json").write_bytes(file.read_bytes()[:200])
     (tmp_path / "collective.json").touch()
     assert not_green(tmp_path) == {"collective.json": "error", "cut.json": "error"}
+
+
+def test_an_accepted_node_is_not_green_without_its_burn_in_or_one_of_its_tests(tmp_path):
+    leave_acceptance(tmp_path, {"rack1": ["n1", "n2", "n3"]}, tests=["soak", "training"])
+    leave_group(tmp_path, "soak", "rack1", ["n1", "n2", "n3"])
+    leave_group(tmp_path, "training", "rack1", ["n1", "n2"])
+    assert not_green(tmp_path).keys() >= {"n1", "n2", "n3"}
+    for node in ("n1", "n3"):
+        leave(tmp_path, node, stage("dcgm"))
+    assert [[f.detail for f in rows(tmp_path)[node].findings] for node in ("n1", "n2", "n3")] == [
+        [],
+        ["n2 left no result"],
+        ["n3 has no result of training"],
+    ]
+
+
+def test_an_acceptance_is_read_whole_from_a_folder_above_it(tmp_path):
+    (job := tmp_path / "week1/accept-n1/jobs/0001-burnin-n1").mkdir(parents=True)
+    leave_acceptance(job.parents[1], {"rack1": ["n1"]})
+    leave(job, "n1", stage("dcgm", fails="bad cell"))
+    assert rows(tmp_path)["n1"].status == "fail"
+
+
+def test_a_new_gpu_that_only_the_soak_saw_voids_the_burn_in(accepted):
+    leave_group(accepted, "soak", "rack2", RACKS["rack2"], inventories={"n4": Inventory(gpus("new"))})
+    cells = rows(accepted)["n4"].stages
+    assert (cells["dcgm"].void, cells["soak"].status) == (True, "pass")
+    assert "--rerun n4" in exports.as_html(merge([str(accepted)], [], 0.1))
+
+
+def test_the_phases_that_an_acceptance_skipped_are_named_with_the_way_to_run_them(tmp_path):
+    note = LEFT_OUT("n1", "--skip left out soak", action="Run it without --skip.")
+    leave_acceptance(tmp_path, {"rack1": ["n1"]}, {"n1": [note]})
+    page = exports.as_html(merge([str(tmp_path)], [], 0.1))
+    assert (note.detail in page, note.action in page) == (True, True)
+
+
+def test_a_soak_that_took_several_jobs_shows_each_nodes_whole_time(accepted):
+    leave_group(accepted, "soak", "rack1", RACKS["rack1"], "fail", blames=["n2"], soaked_seconds=47 * 3600)
+    leave_group(accepted, "soak", "rack1", ["n1", "n3"], soaked_seconds=3600)
+    assert [rows(accepted)[node].stages["soak"].readable for node in ("n1", "n2")] == [
+        {"soaked": span(48 * 3600)},
+        {"soaked": span(47 * 3600)},
+    ]
+
+
+@pytest.mark.parametrize("unstarted", [1, 2, 3, 6])
+def test_a_collective_whose_ranks_could_not_start_is_replaced_by_one_that_ran(tmp_path, unstarted):
+    broken = Fabric(sizes=(3, 3))
+    broken.facts |= dict.fromkeys(broken.nodes[:unstarted], NodeFacts(error="no NCCL"))
+    save(tmp_path, broken)
+    assert not_green(tmp_path)["gpu001"] == "error"
+    save(tmp_path, Fabric(sizes=(3, 3)))
+    assert not_green(tmp_path) == {}
+
+
+def test_a_node_that_a_later_collective_did_not_have_stays_unproven(tmp_path):
+    broken = Fabric(sizes=(3,))
+    broken.facts = dict.fromkeys(broken.nodes, NodeFacts(error="no NCCL"))
+    save(tmp_path, broken)
+    save(tmp_path, Fabric(sizes=(2,)))
+    assert [name for name in not_green(tmp_path) if name.startswith("gpu")] == ["gpu003"]
