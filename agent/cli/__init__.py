@@ -4,7 +4,7 @@ import os
 import sys
 
 from agent import display
-from agent.cli.commands import NAMES
+from agent.cli.catalog import NAMES
 from agent.cli.parser import build
 from agent.errors import UsageError
 

@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from agent.cli.commands import GROUPS
+from agent.cli.catalog import GROUPS
 
 _WIDEST = 100
 _TEXT_COLUMN = 24

@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Iterable
 
 from agent import __version__
-from agent.cli.commands import NAMES
+from agent.cli.catalog import NAMES
 from agent.errors import UsageError
 
 TYPE_CHECKING = False
@@ -49,6 +49,7 @@ def build(names: Iterable[str] = NAMES) -> Parser:
         "--version", action="version", version=f"healthctl {__version__}", help="show the version and exit"
     )
     parser.add_argument("--config", metavar="FILE", help=argparse.SUPPRESS)
+    parser.set_defaults(build_parser=build)  # for `completion`, which describes all commands
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name in names:
         command = importlib.import_module(f"agent.cli.commands.{name}")

@@ -20,9 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import shtab
 
-    from agent.cli.parser import build
-
-    parser = build()
+    parser = arguments.build_parser()
     _prepare(parser)
     script = shtab.complete(parser, arguments.shell)
     if arguments.shell == "zsh":

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from agent.cli import help_pages, manual
-from agent.cli.commands import NAMES
+from agent.cli.catalog import NAMES
 from agent.cli.parser import build
 from agent.errors import UsageError
 from tests.node import REPOSITORY
@@ -38,7 +38,7 @@ def parser_of(page):
 
 def test_every_module_is_in_one_group():
     modules = [file.stem for file in (REPOSITORY / "agent/cli/commands").glob("[a-z]*.py")]
-    assert sorted(NAMES) == sorted(modules), "add it to GROUPS in agent/cli/commands/__init__.py"
+    assert sorted(NAMES) == sorted(modules), "add it to GROUPS in agent/cli/catalog.py"
 
 
 @each_page
