@@ -18,7 +18,7 @@ _OURS = {
 _TIE = {
     "repair": "none",
     "action": "Run no job here. The GPU whose digests differ from a healthy node's is the bad one. "
-    "Replace it, then run healthctl clear compute.",
+    "Replace it, then run healthctl clear compute --why TEXT.",
 }
 _Doubts = dict[tuple[str, tuple[int, ...]], list[str]]  # what went wrong, by its kind and the ranks' numbers
 

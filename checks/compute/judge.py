@@ -34,7 +34,7 @@ _ALL_ALIKE = Cause(
 )
 _HOST = {
     "repair": "none",
-    "action": "The ranks used no GPU: test the CPUs and memory, then run healthctl clear compute.",
+    "action": "The ranks used no GPU: test the CPUs and memory, then run healthctl clear compute --why TEXT.",
 }
 
 

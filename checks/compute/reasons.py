@@ -5,7 +5,8 @@ from checks import Code
 CODE = Code("COMPUTE_FAILED")
 _RESET = "Read the ranks' logs and look for an Xid. Reset the GPU, then run healthctl check compute."
 _REPLACE = (
-    "Run no job here: results may be silently wrong. Replace the GPU, then run healthctl clear compute."
+    "Run no job here: results may be silently wrong. "
+    "Replace the GPU, then run healthctl clear compute --why TEXT."
 )
 
 HARNESS = CODE.reason(

@@ -8,7 +8,7 @@ MISSING = CODE.reason(
     "MISSING",
     "The PCI bus shows fewer GPUs than are expected, or than this node had before.",
     action="Power-cycle the node, then reseat or replace the GPU. "
-    "If it was removed on purpose, run healthctl clear gpu or correct expected_count.",
+    "If it was removed on purpose, run healthctl clear gpu --why TEXT or correct expected_count.",
     repair="reset",
 )
 LOST = CODE.reason(

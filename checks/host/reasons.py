@@ -17,7 +17,7 @@ MEMORY_SIZE = CODE.reason(
 SHRUNK = CODE.reason(
     "SHRUNK",
     "The node has fewer CPUs or less memory than it had before, and the config expects no figure.",
-    action="Look for a disabled part in the BMC's event log. If it is meant, run healthctl clear host.",
+    action="Look for a disabled part in the BMC's event log. If it is meant, run healthctl clear host --why TEXT.",
     status="warn",
 )
 NOT_MOUNTED = CODE.reason(
@@ -56,7 +56,7 @@ BOND_DEGRADED = CODE.reason(
 INTERFACE_LOST = CODE.reason(
     "INTERFACE_LOST",
     "A network interface that has been up is down or gone, and the config does not require it.",
-    action=f"{_LINK}. If it is meant, run healthctl clear host.",
+    action=f"{_LINK}. If it is meant, run healthctl clear host --why TEXT.",
     status="warn",
 )
 UNIT_INACTIVE = CODE.reason(

@@ -11,7 +11,7 @@ LINK_DOWN = CODE.reason(
     "LINK_DOWN",
     "A GPU has fewer links up than is expected, than its peers on a switched board, or than it had before.",
     action="Reset the GPU or reboot; if all GPUs lost links, look at the switch. "
-    "If the links are gone by design, set expected_links or run healthctl clear nvlink.",
+    "If the links are gone by design, set expected_links or run healthctl clear nvlink --why TEXT.",
     repair="reset",
 )
 FABRIC_NOT_READY = CODE.reason(

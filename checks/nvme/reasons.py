@@ -9,7 +9,7 @@ MISSING = CODE.reason(
     "MISSING",
     "A drive that is configured, expected or was here before is gone.",
     action="Power-cycle the node, then reseat or replace the drive. "
-    "If it was taken out on purpose, run healthctl clear nvme or correct the config.",
+    "If it was taken out on purpose, run healthctl clear nvme --why TEXT or correct the config.",
     repair="reset",
 )
 CONTROLLER_DEAD = CODE.reason(
@@ -115,7 +115,8 @@ HOT = CODE.reason(
 MEDIA_ERRORS_GROWING = CODE.reason(
     "MEDIA_ERRORS_GROWING",
     "The drive has had new media errors since it was first seen, or last cleared.",
-    action="Replace the drive, or run healthctl check nvme_selftest and accept it with healthctl clear nvme.",
+    action="Replace the drive, or run healthctl check nvme_selftest "
+    "and accept it with healthctl clear nvme --why TEXT.",
     repair="replace",
 )
 MEDIA_ERRORS = CODE.reason(

@@ -16,7 +16,7 @@ def _warning(name: str, meaning: str, action: str) -> Reason:
 LANES_LOST = CODE.reason(
     "LANES_LOST",
     "A link is narrower than it has been on this node. For an AMD or Intel GPU it only warns.",
-    action=f"{_RESEAT} If it is meant, run healthctl clear pcie.",
+    action=f"{_RESEAT} If it is meant, run healthctl clear pcie --why TEXT.",
 )
 NARROW = _warning("NARROW", "A link has fewer lanes than both its ends support.", f"{_RESEAT} {_IF_MEANT}")
 SLOW = _warning("SLOW", "A link runs below the speed that both its ends support.", f"{_RESEAT} {_IF_MEANT}")

@@ -11,13 +11,14 @@ MISSING = CODE.reason(
     "MISSING",
     "A port that is configured, expected or was active before is gone.",
     action="Read the kernel log and power-cycle the node. "
-    "If the card was taken out on purpose, run healthctl clear rdma or correct the config.",
+    "If the card was taken out on purpose, run healthctl clear rdma --why TEXT or correct the config.",
     repair="reset",
 )
 DOWN = CODE.reason(
     "DOWN",
     "The port has no link.",
-    action="Check the cable and the switch port. If it was unplugged on purpose, run healthctl clear rdma.",
+    action="Check the cable and the switch port. "
+    "If it was unplugged on purpose, run healthctl clear rdma --why TEXT.",
 )
 NO_SUBNET_MANAGER = CODE.reason(
     "NO_SUBNET_MANAGER",
@@ -33,23 +34,23 @@ CANNOT_OPEN = CODE.reason(
 SLOW = CODE.reason(
     "SLOW",
     "The link runs below expected_rate_gbps, or below both its siblings and its own earlier rate.",
-    action=f"{_CABLE}. If the rate is meant, run healthctl clear rdma or correct the config.",
+    action=f"{_CABLE}. If the rate is meant, run healthctl clear rdma --why TEXT or correct the config.",
 )
 RATE_DIFFERS = CODE.reason(
     "RATE_DIFFERS",
     "The link runs below its siblings or its own earlier rate, but not both, so it may be meant to.",
-    action="Set expected_rate_gbps and expected_count. If the rate is meant, run healthctl clear rdma.",
+    action="Set expected_rate_gbps and expected_count. If the rate is meant, run healthctl clear rdma --why TEXT.",
     status="warn",
 )
 FLAPPING = CODE.reason(
     "FLAPPING",
     "The link went down and came back flap_count times within flap_window_seconds.",
-    action=f"{_CABLE}. It lapses after quiet_seconds, or with healthctl clear rdma.",
+    action=f"{_CABLE}. It lapses after quiet_seconds, or with healthctl clear rdma --why TEXT.",
 )
 LINK_ERRORS = CODE.reason(
     "LINK_ERRORS",
     "A counter of faults on the physical link grew by more than its hourly limit.",
-    action=f"{_CABLE}. It lapses after quiet_seconds, or with healthctl clear rdma.",
+    action=f"{_CABLE}. It lapses after quiet_seconds, or with healthctl clear rdma --why TEXT.",
 )
 LINK_NOISE = CODE.reason(
     "LINK_NOISE",

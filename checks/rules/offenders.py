@@ -28,7 +28,7 @@ def declare_offender(code: Code) -> Reason:
         "REPEAT_OFFENDER",
         "The same fault came back on the same GPU after two reboots.",
         action="Open a hardware ticket with the GPU's serial and nvidia-bug-report.sh: another power-cycle "
-        "will not help. After the repair, run healthctl clear with the check's name.",
+        "will not help. After the repair, run healthctl clear CHECK --why TEXT.",
         repair="replace",
     )
 
