@@ -58,7 +58,7 @@ def build_spec(
         settings = tables.convert(key, own, check.settings, also=_SHARED_KEYS)
         if ignored and hasattr(settings, NODE_WIDE):
             settings = structs.replace(settings, **{NODE_WIDE: ignored})
-        if check.complete and others:
+        if check.complete and others is not None:
             settings = check.complete(settings, others)
         if check.active_for:
             check = structs.replace(check, active=check.active_for(settings))

@@ -42,5 +42,5 @@ class Settings(BaseSettings, frozen=True):
 
 def complete(settings: Settings, others: Mapping[str, Any]) -> Settings:
     # Asked by what they offer, since importing those checks would cost every command that runs this one.
-    watched = [path for other in others.values() for path in getattr(other, "watched_paths", ())]
-    return structs.replace(settings, paths=("/", *watched)) if settings.paths is None else settings
+    watched = {"/", *(path for other in others.values() for path in getattr(other, "watched_paths", ()))}
+    return structs.replace(settings, paths=tuple(sorted(watched))) if settings.paths is None else settings

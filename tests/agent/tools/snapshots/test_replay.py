@@ -185,6 +185,7 @@ xid.enabled = false
         (FAILING, '[gates.prolog]\nchecks = ["rdma"]', "admit", 2, []),
         (HEALTHY, "[checks.vast]\nmin_free_gib = 1e9", "deny", 2, [("vast", "NO_SPACE", None, "fail")]),
         (HEALTHY, "[checks.nvme_selftest]", "admit", 0, []),
+        (HEALTHY, "", "admit", 0, []),
         # What was never observed is neither a pass nor a fault.
         (HEALTHY, "[checks.nvme_selftest]\nrequired = true", "unknown", 0, []),
         (HEALTHY, '[checks.disk]\npaths = ["/raid"]', "unknown", 3, []),
