@@ -50,7 +50,7 @@ def judge(case: Case[Settings, Observation, Memory]) -> Judgement:
     yield Remember(memory)
     yield from (mismatches := [*wrong, *earlier(memory, wrong)])
 
-    problems = _broken_ranks(runs[-1].attempt, settings) if runs else [_why_not_run(case)]
+    problems = _broken_ranks(runs[-1].attempt, settings) if runs else [_not_run(case)]
     if len(runs) > 1 and runs[-1].attempt.cut_short and all(map(_is_error, problems)):
         runs, problems = runs[:1], []  # the retry proved nothing, but the first run checked the GPUs
     for problem in problems:
@@ -82,7 +82,7 @@ def _broken_ranks(attempt: Attempt[Rank], settings: Settings) -> Sequence[Findin
     )
 
 
-def _why_not_run(case: Case[Settings, Observation, Memory]) -> Finding | Skip:
+def _not_run(case: Case[Settings, Observation, Memory]) -> Finding | Skip:
     seen = case.observation
     if seen.mig:
         return Skip(f"MIG is enabled on {', '.join(seen.mig)}, and the check loads only whole GPUs")
