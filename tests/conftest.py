@@ -13,9 +13,11 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-# Under nohup, every process that a test starts would ignore SIGHUP too. A handler is not inherited.
-if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
-    signal.signal(signal.SIGHUP, lambda *_: None)
+# Under nohup or a script's `&`, every process that a test starts would ignore these too.
+# A handler is not inherited.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.hookimpl(tryfirst=True)
