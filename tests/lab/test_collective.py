@@ -154,7 +154,7 @@ def test_a_step_that_is_killed_is_started_again(slurm):
 @pytest.mark.every_slurm
 def test_no_interrupt_leaves_a_rank_behind(slurm):
     racks = two_racks(slurm, nodes=2)
-    for how in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL, "scancel"):
+    for how in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL, "scancel"):
         racks.heal("node2")
         racks.cuda["node2"].signal(EVERY_RANK, "ncclAllReduce", signal.SIGSTOP)
         command = racks.command(*ONE_TRIAL, *flags(stall_timeout_seconds=300))

@@ -104,7 +104,6 @@ def run(arguments: argparse.Namespace) -> int:
         fits_size=not (has_size or arguments.long_run or arguments.beside_load),
         topology=described,
         long_run=arguments.long_run or 0.0,
-        beside_load=arguments.beside_load,
         drain=arguments.drain,
         logs=arguments.logs,
     )

@@ -9,7 +9,7 @@ from agent.tools.collective.published import published_gbps
 
 # A group is slow below these shares.
 _OF_PUBLISHED = 0.85
-_OF_LIKE = 0.8
+OF_LIKE = 0.8
 OF_LIKE_IF_NOISY = 0.25
 
 _STEADY_MIB = 64
@@ -69,7 +69,7 @@ class Yardstick:
         if self.below_floor(result):
             return f"below min_busbw_gbps = {self.floor:g}"
         like = self.like(result)
-        if like and gbps < like * (OF_LIKE_IF_NOISY if self.noisy else _OF_LIKE):
+        if like and gbps < like * (OF_LIKE_IF_NOISY if self.noisy else OF_LIKE):
             return f"{gbps / like:.0%} of the {gbps_text(like)} that like groups reach"
         published = self.published(result)
         if published and gbps < published * _OF_PUBLISHED:

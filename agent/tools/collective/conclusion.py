@@ -54,6 +54,7 @@ def sum_up(record: Record, results: Sequence[TrialResult], run: Run, *, unfinish
         why = f"the run ended after {counted(record.rounds, 'round')}: {run.stopped or 'it was stopped'}"
         issues.append(Issue(reasons.NOT_TESTED("", why), frozenset(topology.nodes)))
     else:
+        issues += _in_no_group(record, plan)
         issues += _without_partner(record, plan, results)
     issues.sort(key=lambda issue: -STATUSES.index(issue.finding.status))
     findings = [issue.finding for issue in issues]
@@ -89,6 +90,15 @@ def _explained_later(issue: Issue, record: Record) -> bool:
     """Whether it is a fault that came and went, on a node that was then proven to break collectives."""
     broken = (blame.node for blame in record.blames if blame.how != "slow")
     return issue.finding.reason == reasons.NOT_REPEATED.name and not issue.nodes.isdisjoint(broken)
+
+
+def _in_no_group(record: Record, plan: Plan) -> Iterator[Issue]:
+    planned = {step.path for steps in plan.values() for step, _ in steps}
+    if "nvlink" in record.options.paths and "nvlink" not in planned:
+        why = (
+            "the path nvlink runs only in a rack of two nodes or more, and no group here is one; see --scopes"
+        )
+        yield Issue(reasons.NOT_TESTED("", why), frozenset(record.topology.nodes))
 
 
 def _without_partner(record: Record, plan: Plan, results: Sequence[TrialResult]) -> Iterator[Issue]:
@@ -171,14 +181,18 @@ def _notes(record: Record) -> Iterator[str]:
         yield "No topology is known, so the nodes count as one rack and no switch can be named."
     for kind, group in topology.partial():
         yield f"The {kind} {group.name} is partial: {len(group.nodes)} of its {group.size} nodes are here."
-    paths = {step.path for step, _ in planning.steps(record)}
+    planned = {step[1:] for step, _ in planning.steps(record)}
+    paths = {path for _, path in planned}
     if options.backend == "gloo":
         yield "gloo runs on CPUs, so no GPU, NVLink or RDMA NIC was tested."
     elif paths and not options.paths and "nics" not in paths:
         yield "No RDMA NIC was tested by itself."
+    if not options.paths and "nvlink" not in paths and any(node.clique for node in record.facts.values()):
+        yield "Multi-node NVLink was not tested by itself."
     floor_at = planning.floor_holds_for(record) if options.min_busbw_gbps else None
     if floor_at:
-        yield f"min_busbw_gbps = {options.min_busbw_gbps:g} holds for {title(*floor_at)} alone."
+        unused = "" if floor_at in planned else ", which did not run"
+        yield f"min_busbw_gbps = {options.min_busbw_gbps:g} holds for {title(*floor_at)} alone{unused}."
     if is_noisy(options):
         yield "Figures from CPU ranks or small messages are noisy: only a group many times slower is slow."
     unpublished = dict.fromkeys(

@@ -6,31 +6,46 @@ from msgspec import structs
 
 from agent import display
 from agent.gates.verdicts import Handover, Verdict
-from agent.tools.collective.model import Blame, Conclusion, Figure
+from agent.tools.collective.bandwidth import is_noisy
+from agent.tools.collective.model import Blame, Conclusion, Figure, Options
 from agent.tools.collective.nodes import Nodes
+from checks import counted
+
+_SPEED, _ROUGH_SPEED = ", judged for speed", ", roughly judged for speed"
 
 
 def handovers(conclusion: Conclusion, *, drain: bool) -> dict[str, Handover]:
-    """By node. A pass lifts an earlier verdict with or without `drain`."""
+    """By node. A pass lifts an earlier verdict with or without `drain`, if it could have shown that fault."""
+    options, job = conclusion.options, conclusion.run.job or ""
+    speeds = [_ROUGH_SPEED] if is_noisy(options) else [_SPEED, _ROUGH_SPEED]
 
-    def test(of: Figure | Blame) -> str:
-        return f"{of.test} on the path {of.path} with {conclusion.options.backend}"
+    def test(of: Figure | Blame, gpus: int, speed: str) -> str:
+        on = f" on {counted(gpus, 'GPU')} a node" if gpus else ""
+        return f"{of.test} on the path {of.path} with {options.backend}{on}{speed}"
 
-    job = conclusion.run.job or ""
-    found = {node: Handover(job) for node in conclusion.passed}
-    figures = [
-        (node, figure)
-        for row in conclusion.rows
-        for node in found.keys() & (set(row.nodes) - set(row.without))
-        for figure in row.figures
-    ]
-    doubted = {(node, test(figure)) for node, figure in figures if figure.status != "pass"}
-    for node, figure in figures:
-        if (node, test(figure)) not in doubted:
-            found[node].passed.add(test(figure))
+    figures: dict[str, list[Figure]] = {node: [] for node in conclusion.passed}
+    for row in conclusion.rows:
+        for node in figures.keys() & (set(row.nodes) - set(row.without)):
+            figures[node] += row.figures
+    found = {node: Handover(job) for node in figures}
+    for node, own in figures.items():
+        doubted = {(figure.test, figure.path) for figure in own if figure.status != "pass"}
+        found[node].passed.update(
+            test(figure, gpus, speed)
+            for figure in own
+            if (figure.test, figure.path) not in doubted
+            for gpus in range(len(conclusion.nodes[node].gpus) + 1)  # ranks take the first GPUs
+            for speed in ["", *(speeds if _was_compared(figure, options) else ())]
+        )
     for blame in conclusion.blames if drain else ():
-        found.setdefault(blame.node, Handover(job)).failed.append(Verdict(test(blame), blame.finding))
+        name = test(blame, len(conclusion.nodes[blame.node].gpus), speeds[0] if blame.how == "slow" else "")
+        found.setdefault(blame.node, Handover(job)).failed.append(Verdict(name, blame.finding))
     return found
+
+
+def _was_compared(figure: Figure, options: Options) -> bool:
+    """With like groups, with a published figure, or among its own pairs."""
+    return bool(figure.like_gbps or figure.published_gbps) or (figure.nodes > 2 and not options.beside_load)
 
 
 async def hand_over(nodes: Nodes, conclusion: Conclusion, *, drain: bool) -> Conclusion:

@@ -35,7 +35,7 @@ class NodeRank(Rank):
 class Seen(Struct):
     trial: Trial
     attempt: Attempt[NodeRank]
-    unstarted: dict[str, str] = {}  # why, by node
+    unstarted: dict[str, str] = {}  # nodes whose ranks could not start, or whose healthctl broke; and why
     lost: dict[str, str] = {}  # nodes whose step ended under their ranks
     silent: dict[str, str] = {}  # nodes that no longer answer
     down: dict[str, dict[int, str]] = {}  # by node and rail, a NIC that is down there and up on most nodes

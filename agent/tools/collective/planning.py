@@ -78,6 +78,7 @@ def _paths(record: Record, group: Group) -> set[Path]:
         cliques = [node.clique for node in nodes if node.clique]
         if len(set(cliques)) < len(cliques):
             paths.add("nvlink" if in_rack else "default")
-        if any(node.nics for node in nodes):
+        # Not this group's alone: all ports of a rack are down if its leaf switch is.
+        if any(node.nics for node in record.facts.values()):
             paths |= {"nics", "rails"} if any(len(node.gpus) > 1 for node in nodes) else {"nics"}
     return paths or {"default"}

@@ -1,18 +1,23 @@
 """What the pairs that have run prove about nodes and switches."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import median_low
 from typing import NamedTuple
 
-from agent.tools.collective.bandwidth import OF_LIKE_IF_NOISY, Yardstick
+from agent.tools.collective.bandwidth import OF_LIKE, OF_LIKE_IF_NOISY, Yardstick
 from agent.tools.collective.model import TrialResult
 from agent.tools.collective.network import SAME_LEAF, Network
 
 Nodes = tuple[str, ...]
 
 _FAILURES_IF_NOISY = 4
+# On a busy fabric healthy pairs scatter, so a slow node must be slower than all of them. Few failures are
+# enough only if it is far slower, and there are many healthy pairs.
+_FAR_BELOW, _WELL_BELOW = 0.75, 0.85  # for two failures, and for more
+_MANY_PAIRS, _FAILURES_OTHERWISE = 8, 7
 
 
 class Culprit(NamedTuple):
@@ -50,6 +55,8 @@ class Evidence:
             if verdict == "pass":
                 self._passed(nodes)
                 self._passing_gbps.append(result.busbw_gbps or 0)
+        cleared = (result for result in pairs if all(node in self.passed for node in result.trial.nodes))
+        self._cleared_gbps = [result.busbw_gbps for result in cleared if result.busbw_gbps]
         self._farthest = max(self.reach.values(), default=SAME_LEAF)
 
     def _passed(self, nodes: Nodes) -> None:
@@ -76,12 +83,26 @@ class Evidence:
     def is_proven_bad(self, node: str) -> bool:
         if node in self.passed or not self.has_two_partners(node):
             return False
-        slow = [result.busbw_gbps or 0 for result in self.against(node) if was_only_slow(result)]
-        if not (self.noisy and slow):
+        failures = self.against(node)
+        slow = [result.busbw_gbps or 0 for result in failures if was_only_slow(result)]
+        return not slow or self._is_not_scatter(slow, len(failures))
+
+    def _is_not_scatter(self, slow: Sequence[float], failures: int) -> bool:
+        """One lucky pair can make all others look slow, so a node must also be well below the usual pair."""
+        if self.noisy:
+            usual = median_low(self._passing_gbps or [0])
+            return failures >= _FAILURES_IF_NOISY and median_low(slow) < OF_LIKE_IF_NOISY * usual
+        cleared = self._cleared_gbps or [math.inf]
+        share = _WELL_BELOW if failures > 2 else _FAR_BELOW
+        if len(cleared) >= _MANY_PAIRS and max(slow) < share * min(cleared):
             return True
-        # One lucky pair can make all others look slow, so the node must also be far below the usual pair.
-        usual = median_low(self._passing_gbps or [0])
-        return len(self.against(node)) >= _FAILURES_IF_NOISY and median_low(slow) < OF_LIKE_IF_NOISY * usual
+        below = max(slow) < min(cleared) and median_low(slow) < OF_LIKE * median_low(cleared)
+        return below and failures >= _FAILURES_OTHERWISE
+
+    def lacks_healthy_figures(self) -> bool:
+        """Whether too few are known to tell a slow suspect from scatter."""
+        slow = any(any(map(was_only_slow, self.failures[node])) for node in self.undecided())
+        return slow and not self.noisy and len(self._cleared_gbps) < _MANY_PAIRS
 
     def undecided(self) -> list[str]:
         return [node for node in self.spans if node not in self.passed and not self.is_proven_bad(node)]
@@ -143,13 +164,14 @@ class Evidence:
         return {leaf for leaf, failures in outward.items() if self._shared_fault(failures)}
 
     def _shared_fault(self, failures: Iterable[TrialResult]) -> bool:
-        """Whether two of these pairs have no node in common. Noisy slowness counts only once it is confirmed."""
-        pairs = [
-            set(result.trial.nodes)
-            for result in failures
-            if not (self.noisy and was_only_slow(result)) or any(map(self.is_proven_bad, result.trial.nodes))
-        ]
+        """Whether two of these pairs have no node in common."""
+        pairs = [set(result.trial.nodes) for result in failures if self._is_beyond_doubt(result)]
         return any(one.isdisjoint(other) for one, other in itertools.combinations(pairs, 2))
+
+    def _is_beyond_doubt(self, failure: TrialResult) -> bool:
+        if not was_only_slow(failure) or any(map(self.is_proven_bad, failure.trial.nodes)):
+            return True
+        return not self.noisy and (failure.busbw_gbps or 0) < _FAR_BELOW * min(self._passing_gbps, default=0)
 
     def _failures_across(self, group: Nodes) -> list[TrialResult]:
         """The group's pairs that cross its top switch, if all failed and no one node explains it."""
@@ -170,3 +192,10 @@ def partner_in(result: TrialResult, node: str) -> str:
 
 def was_only_slow(failure: TrialResult) -> bool:
     return failure.outcome == "completed"
+
+
+def only_suspect(failures: Sequence[TrialResult]) -> str | None:
+    """The one node that the ranks point at each time, if its group is still more than a pair without one node."""
+    first, *others = ({hint.node for hint in failure.hints} for failure in failures)
+    agreed = first.intersection(*others) & set(nodes := failures[0].trial.nodes)
+    return agreed.pop() if len(agreed) == 1 and len(nodes) > 3 else None

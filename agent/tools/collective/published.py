@@ -27,6 +27,7 @@ _MEASURED = (
 _GBPS_PER_GBIT = 48 / 400
 # With less than this, a collective measures latency and cannot fill the NICs.
 _FILLS_NICS_MIB, _FILLS_NICS_MIB_PER_RANK = 512, 8
+_FAST_GBITS_PER_GPU = 100  # with less, large messages take so long that healthy ranks seem to hang
 
 
 def published_gbps(test: Test, path: Path, nodes: Sequence[NodeFacts], message_mib: int) -> float | None:
@@ -51,7 +52,9 @@ def judged_size_mib(nodes: Iterable[NodeFacts]) -> int | None:
     for measured in _MEASURED:
         if nodes and all(_is_tray(node, measured.model) for node in nodes):
             return max(measured.gbps)
-    return 8192 if nodes and _nic_gbits(nodes) else None
+    if not (nodes and (gbits := _nic_gbits(nodes))):
+        return None
+    return 8192 if gbits >= _FAST_GBITS_PER_GPU * len(nodes[0].gpus) else _FILLS_NICS_MIB
 
 
 def _is_tray(node: NodeFacts, model: str) -> bool:

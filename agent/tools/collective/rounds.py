@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import re
+import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from agent.clock import iso
 from agent.config import hostlist, secrets
 from agent.drain import slurm
 from agent.engine.node import Node
-from agent.errors import SlurmError, UsageError
+from agent.errors import UsageError
 from agent.tasks import in_thread
 from agent.text import printable
 from agent.tools.collective import paths, topology, views
@@ -45,7 +46,6 @@ class Order(Struct, frozen=True, kw_only=True):
     fits_size: bool  # whether the message may take a size at which the nodes have a published figure
     topology: Topology | None
     long_run: float
-    beside_load: bool
     drain: bool
     logs: str | None
 
@@ -64,8 +64,10 @@ class Rounds:
         gpus = gpus_by_node(await self._slurm("scontrol", "--details", "show", "job", order.job), order.job)
         names = self._choose(list(gpus))
         srun = Srun(self._node.config.slurm, order.job, gpus)
-        self._nodes = Nodes(srun, order.settings, beside_load=order.beside_load)
+        self._nodes = Nodes(srun, order.settings, beside_load=order.options.beside_load)
         described = order.topology or await self._slurms_topology()
+        if (task := asyncio.current_task()) and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, task.cancel)
         try:
             _say(f"starting on {counted(len(names), 'node')}: {hostlist.compress(names)}")
             self._facts = await self._nodes.gather_facts(names)
@@ -101,12 +103,16 @@ class Rounds:
                 f"this needs two nodes or more, and has {counted(len(names), 'node')}. Run: {ALLOCATE}; "
                 "or for one node: healthctl check all_reduce"
             )
+        if (given := self._order.topology) and set(given.nodes).isdisjoint(names):
+            raise UsageError(
+                f"{given.source} names none of {hostlist.compress(names)}; use Slurm's node names"
+            )
         return names
 
     async def _slurms_topology(self) -> Topology | None:
         try:
             return topology.parse(await self._slurm("scontrol", "show", "topology"))
-        except SlurmError as error:
+        except UsageError as error:
             _say(f"going on without Slurm's topology: {error}")
             return None
 

@@ -1,23 +1,25 @@
 """One test on one path in a scope's groups: run them, search those that fail, and run them without the culprits."""
 
 from collections import defaultdict
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 
 from agent import reasons
 from agent.config.hostlist import compress
 from agent.tools.collective import pairing, wording
 from agent.tools.collective.bandwidth import Yardstick
-from agent.tools.collective.model import BROKEN, PATHS, Trial, TrialResult
+from agent.tools.collective.model import BROKEN, PATHS, Path, Trial, TrialResult
 from agent.tools.collective.network import SAME_LEAF, Network
-from agent.tools.collective.proof import Culprit, Evidence, Nodes, was_only_slow
+from agent.tools.collective.proof import Culprit, Evidence, Nodes, only_suspect, was_only_slow
 from agent.tools.collective.record import Measure, Record, Step
 from agent.tools.collective.topology import Group
 from checks import Finding
 
 Rounds = Generator[list[Trial], list[TrialResult], None]  # yields a round's trials, and is sent their results
+Failures = dict[str, list[TrialResult]]  # by the group's name
 
 MAX_RUNS = 5  # of one group
 MAX_ROUNDS = 8  # of pairs, between two runs
+_OVER_NICS: tuple[Path, ...] = ("nics", "rails")
 
 
 class Search:
@@ -33,13 +35,19 @@ class Search:
         self.failures: dict[Nodes, list[TrialResult]] = defaultdict(list)
 
     def rounds(self) -> Rounds:
+        self._leave_out_nodes_without_nics()
         pending, compared = list(self.groups), set[str]()
         for run in range(1, MAX_RUNS + 1):
             groups = {name: nodes for name in pending if len(nodes := self._present(name)) > 1}
             if not groups:
                 break
             yield from self._run(groups, search=False)
-            failed = [name for name in groups if self._must_search(name, last=run == MAX_RUNS)]
+            failed, spent = self._note_failures(groups, last=run == MAX_RUNS)
+            if run < MAX_RUNS:
+                yield from self._try_without_suspects(spent)
+            for name, failures in spent.items():
+                if self._present(name) == groups[name]:
+                    self._give_up(name, failures)
             unjudged = [name for name in groups if name not in compared and self._needs_comparing(name)]
             compared.update(unjudged)
             if failed or unjudged:
@@ -52,6 +60,16 @@ class Search:
                 pending += [name for name in self._passed() if name not in pending]
         self._report_errors()
         self._report_what_went_away()
+
+    def _leave_out_nodes_without_nics(self) -> None:
+        """If no node has any, the site's plugin may use a network that is not RDMA."""
+        facts = self.record.facts
+        if self.step.path in _OVER_NICS and any(each.nics for each in facts.values()):
+            present = (node for name in self.groups for node in self._present(name))
+            if nodes := [node for node in present if not facts[node].nics]:
+                detail = f"{compress(nodes)}: no RDMA NIC is up, though other nodes have some"
+                self.record.report(reasons.NOT_TESTED("", detail), nodes, self.step)
+                self.record.leave_out(nodes, paths=(*_OVER_NICS, "default"))
 
     def _passed(self) -> list[str]:
         return [name for name, measure in self.latest.items() if measure.verdict == "pass"]
@@ -87,18 +105,46 @@ class Search:
                 if causes.keys() < set(trial.nodes):  # an error on all of them is about the test or the path
                     record.could_not_start(causes, self.step)
 
-    def _must_search(self, name: str, *, last: bool) -> bool:
-        """Whether the group failed, and has tries left. If it has none, that is reported."""
-        result, verdict, *_ = self.latest[name]
-        if verdict in ("pass", "error"):
-            return False
-        failures = self.failures[result.trial.nodes]
-        failures.append(result)
-        tries = 2 if verdict == "slow" and not self.yardstick.noisy else 3
-        if len(failures) < tries and not last:
-            return True
-        self._give_up(name, failures)
-        return False
+    def _note_failures(self, names: Iterable[str], *, last: bool) -> tuple[list[str], Failures]:
+        """The groups that failed and have tries left, and the failures of those that have none."""
+        failed, spent = [], {}
+        for name in names:
+            result, verdict, *_ = self.latest[name]
+            if verdict in ("pass", "error"):
+                continue
+            failures = self.failures[result.trial.nodes]
+            failures.append(result)
+            tries = 2 if verdict == "slow" and not self.yardstick.noisy else 3
+            if len(failures) < tries and not last:
+                failed.append(name)
+            else:
+                spent[name] = failures
+        return failed, spent
+
+    def _try_without_suspects(self, spent: Failures) -> Rounds:
+        """For a node that passes in pairs and breaks larger groups, where the ranks pointed at it each time.
+
+        Its group must complete without it, and still break without each of two other nodes. Else the fault
+        could be in the group's size.
+        """
+        suspects = {name: node for name, failures in spent.items() if (node := only_suspect(failures))}
+        proofs: Failures = defaultdict(list)
+        for turn in range(3):
+            groups = {}
+            for name, suspect in suspects.items():
+                nodes = self._present(name)
+                out = sorted(nodes, key=lambda node: node != suspect)[turn]
+                groups[f"{name} without {out}"] = tuple(node for node in nodes if node != out)
+            if not groups:
+                return
+            yield from self._run(groups, search=True)
+            for name, result in zip(list(suspects), self.results[-len(groups) :], strict=True):
+                if result.outcome not in (BROKEN if turn else ("completed",)):
+                    del suspects[name]
+                elif turn:
+                    proofs[name].append(result)
+        for name, suspect in suspects.items():
+            self._blame(Culprit((suspect,), proofs[name]))
 
     def _needs_comparing(self, name: str) -> bool:
         """Whether pairs could show a slow part, which the group's own figure cannot for want of like groups."""
@@ -130,7 +176,11 @@ class Search:
         for turn in range(MAX_ROUNDS):
             if not (pairs := pairing.next_pairs(evidence, groups, self.absent, run - 1 + turn)):
                 break
-            pairs += pairing.controls(evidence, good, pairs) if turn == 0 else []
+            if turn == 0:
+                pairs += pairing.controls(evidence, good, pairs)
+            elif evidence.lacks_healthy_figures():
+                cleared = [tuple(node for node in group if node in evidence.passed) for group in groups]
+                pairs += pairing.controls(evidence, good + cleared, pairs)
             yield from self._run({"+".join(pair): pair for pair in pairs}, search=True)
             evidence = Evidence(self.network, self.yardstick, spans, good, self.results[start:])
         for culprit in evidence.culprits(groups):
@@ -143,7 +193,7 @@ class Search:
             record.switches.append(switch := wording.switch_blame(culprit, self.yardstick))
             record.report(switch.finding, culprit.nodes, self.step)
             # NVLink and the NICs have switches of their own, so the other can still be tested.
-            other = ("nvlink",) if self.network.connected else ("nics", "rails")
+            other = ("nvlink",) if self.network.connected else _OVER_NICS
             record.leave_out(culprit.nodes, paths=[path for path in PATHS if path not in other])
         else:
             record.blames.append(blame := wording.node_blame(culprit, record.facts, self.yardstick))

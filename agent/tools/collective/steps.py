@@ -15,11 +15,11 @@ from agent.config import hostlist
 from agent.config.schema import SlurmTable
 from agent.drain import slurm
 from agent.errors import UsageError
+from agent.text import EXIT_CODES
 from agent.tools.collective import messages as m
 
 R = TypeVar("R", bound=m.Message)
 
-NODE_SIDE = "--node-side"
 _OPTIONS = (
     *("--nodes=1", "--ntasks=1", "--job-name=healthctl-collective", "--chdir=/"),
     # All that the job has on the node, even beside a step that runs a load.
@@ -66,7 +66,7 @@ class Srun:
         gres = [f"--gres=gpu:{count}"] if (count := self._gpus.get(node)) else []
         # In a session of its own: srun would take the terminal's Ctrl-C as a request for its status.
         return await asyncio.create_subprocess_exec(
-            *(*self.command, f"--nodelist={node}", *gres, *_healthctl(), "collective", NODE_SIDE),
+            *(*self.command, f"--nodelist={node}", *gres, *_healthctl(), "collective", "--node-side"),
             env=self.env,
             stdin=PIPE,
             stdout=PIPE,
@@ -90,10 +90,10 @@ def _healthctl() -> list[str]:
 
 
 class Step:
-    """Our step on one node. `lost` says why it can no longer be used."""
+    """Our step on one node. `lost` says why it can no longer be used, and `broke` that the fault is ours."""
 
     def __init__(self, process: Process) -> None:
-        self.lost = ""
+        self.lost, self.broke = "", False
         self._process = process
         self._replies: asyncio.Queue[m.Message | None] = asyncio.Queue()
         self._complaints: list[str] = []
@@ -151,10 +151,13 @@ class Step:
                     if reply := m.message_in(line, m.Reply):
                         self._replies.put_nowait(reply)
                 except ValueError as error:
-                    self._lose(f"its healthctl gave a reply that cannot be read: {error}")
+                    self._lose(f"its healthctl gave a reply that cannot be read: {error}", broke=True)
         await complaints
         code = await self._process.wait()
-        self._lose("; ".join(self._complaints) or f"its step ended with status {code}")
+        self._lose(
+            "; ".join(self._complaints) or f"its step ended with status {code}",
+            broke=code == EXIT_CODES["error"],
+        )
 
     async def _read_complaints(self) -> None:
         assert self._process.stderr
@@ -163,6 +166,7 @@ class Step:
                 if text := line.decode(errors="replace").strip():
                     self._complaints = [*self._complaints, text[:300]][-3:]
 
-    def _lose(self, why: str) -> None:
-        self.lost = self.lost or why
+    def _lose(self, why: str, *, broke: bool) -> None:
+        if not self.lost:
+            self.lost, self.broke = why, broke
         self._replies.put_nowait(None)

@@ -1,6 +1,6 @@
 """Which nodes share a rack, a leaf switch and a pod."""
 
-from collections import Counter
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from agent.tools.collective.model import NodeFacts
 MAX_BYTES = 16 << 20
 MAX_NAMES = 1_000_000  # in all host lists together
 _KINDS = ("switchname", "blockname", "aggregatedblock", "ringname", "torusname")
+_SETTING = re.compile(r'(?<!\S)(\w+)\s*=\s*"?([^\s="]+)"?(?!\S)')  # Slurm allows spaces around the sign
 
 
 class Group(Struct, frozen=True):
@@ -70,11 +71,13 @@ def parse(text: str, source: str = "scontrol show topology") -> Topology:
     records: dict[str, dict[str, tuple[list[str], list[str]]]] = {kind: {} for kind in _KINDS}
     names = 0
     for number, line in enumerate(text.replace("\\\r\n", "").replace("\\\n", "").splitlines(), 1):
-        words = (word.partition("=") for word in line.partition("#")[0].split())
-        keys = {key.lower(): value.strip('"') for key, _, value in words if value != "(null)"}
-        if kind := next((kind for kind in _KINDS if keys.get(kind)), None):
+        settings = _SETTING.findall(line.partition("#")[0])
+        keys = {key.lower(): value for key, value in settings if value != "(null)"}
+        if kind := next((kind for kind in _KINDS if kind in keys), None):
             try:
-                below = hostlist.expand(keys.get("nodes", "")), hostlist.expand(keys.get("switches", ""))
+                children = hostlist.expand(keys.get("switches", ""))
+                # scontrol lists all nodes again for each switch above the leaves.
+                below = [] if children else hostlist.expand(keys.get("nodes", "")), children
             except UsageError as error:
                 raise UsageError(f"{source}, line {number}: {error}") from None
             if (names := names + sum(map(len, below))) > MAX_NAMES:
@@ -134,8 +137,8 @@ def _tree(
         name: list(dict.fromkeys(node for child in children for node in leaves.get(child, ())))
         for name, (_, children) in switches.items()
     }
-    parents = Counter(child for _, children in switches.values() for child in children)
-    roots = [name for name, (_, children) in switches.items() if children and not parents[name]]
+    lower = {child for _, children in switches.values() for child in children}
+    roots = [name for name, (_, children) in switches.items() if children and name not in lower]
     return _disjoint(leaves), _disjoint(pods), roots[0] if len(roots) == 1 else ""
 
 

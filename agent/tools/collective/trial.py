@@ -56,7 +56,7 @@ class Running:
         for node, step in steps.items():
             if step.lost and node not in seen.unstarted:
                 how = seen.lost if step.has_ended else seen.silent
-                (how if node in self._began else seen.unstarted)[node] = step.lost
+                (how if node in self._began and not step.broke else seen.unstarted)[node] = step.lost
         seen.attempt.oom_killed = any(await asyncio.gather(*map(self._stop, trial.nodes)))
         return seen
 

@@ -15,7 +15,8 @@ _TONES = {"warn": "error"}  # the table has three colours: what is neither green
 
 def round_line(trials: Sequence[Trial]) -> str:
     first = trials[0]
-    groups = {"search": f"{counted(len(trials), 'pair')}, to compare", "whole": "the whole"}
+    part = "pair" if len(first.nodes) == 2 else "group"
+    groups = {"search": f"{counted(len(trials), part)}, to compare", "whole": "the whole"}
     where = groups.get(first.scope, counted(len(trials), first.scope))
     return f"round {first.round}: {title(first.test, first.path)} in {where}"
 

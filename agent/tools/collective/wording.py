@@ -7,7 +7,7 @@ from agent import reasons
 from agent.config.hostlist import compress
 from agent.tools.collective.bandwidth import Yardstick, gbps_text
 from agent.tools.collective.model import Blame, NodeFacts, Path, SwitchBlame, Test, TrialResult
-from agent.tools.collective.proof import Culprit, partner_in
+from agent.tools.collective.proof import Culprit
 from checks import counted
 from checks.rules.hangs import WORDS
 
@@ -49,9 +49,12 @@ def node_blame(culprit: Culprit, facts: Mapping[str, NodeFacts], yardstick: Yard
     (node,), failures = culprit.nodes, culprit.failures
     trial, worst = failures[0].trial, _worst(failures)
     part, subject = _part(node, facts[node], failures)
-    partners = compress(partner_in(result, node) for result in failures)
+    others = [[other for other in result.trial.nodes if other != node] for result in failures]
+    partners = compress(other for each in others for other in each)
     detail = f"{title(trial.test, trial.path)} {_verb(worst)} with each of {partners}, which pass elsewhere"
-    evidence = [f"with {partner_in(result, node)}: {ending(result, yardstick)}" for result in failures]
+    evidence = [
+        f"with {compress(each)}: {ending(r, yardstick)}" for each, r in zip(others, failures, strict=True)
+    ]
     evidence += dict.fromkeys(
         hint.detail for r in failures for hint in r.hints if hint.node == node and hint.detail not in r.detail
     )

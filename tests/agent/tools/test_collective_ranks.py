@@ -1,17 +1,21 @@
 """What `healthctl collective` decides without Slurm: settings, paths, and a trial's result."""
 
+import asyncio
 import json
+from subprocess import PIPE
 
 import pytest
+from msgspec import structs
 
 from agent.errors import UsageError
-from agent.tools.collective import paths
+from agent.tools.collective import messages, paths
 from agent.tools.collective.handover import handovers
-from agent.tools.collective.model import Trial
+from agent.tools.collective.model import Options, Trial
 from agent.tools.collective.outcome import NodeRank, Seen, result_of
 from agent.tools.collective.paths import Route
 from agent.tools.collective.settings import Settings
-from agent.tools.collective.steps import gpus_by_node
+from agent.tools.collective.steps import Step, gpus_by_node
+from agent.tools.collective.trial import Running
 from checks import Outcome
 from checks.all_reduce.observation import STAGES, Mismatch, Report
 from checks.ranks.observation import Attempt
@@ -73,6 +77,48 @@ def test_only_drain_hands_over_blame_and_only_a_clean_pass_lifts():
     assert not words["gpu002"].passed
     assert {verdict.test for verdict in words["gpu002"].failed} <= words["gpu004"].passed
     assert [node for node, word in words.items() if word.failed] == ["gpu002"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "retest", "gpus", "lifts"),
+    [
+        ("wrong", {"sizes": (2,), "message_mib": 1}, 4, True),
+        ("wrong", {}, 1, False),
+        ("slow", {}, 4, True),
+        ("slow", {"sizes": (2,)}, 4, False),
+        ("slow", {"message_mib": 1}, 4, False),
+        ("slow", {"beside_load": True}, 4, False),
+    ],
+)
+def test_only_a_run_that_could_have_shown_the_fault_lifts_its_verdict(kind, retest, gpus, lifts):
+    def rack(sizes=(4,), **options):
+        return Fabric(sizes, options=Options(tests=("all_reduce",), paths=("nics",), **options), noise=0)
+
+    (verdict,) = handovers(rack().plant("gpu002", kind).run(), drain=True)["gpu002"].failed
+    again = rack(**retest)
+    again.facts = {node: structs.replace(each, gpus=each.gpus[:gpus]) for node, each in again.facts.items()}
+    assert (verdict.test in handovers(again.run(), drain=False)["gpu002"].passed) == lifts
+
+
+@pytest.mark.parametrize(
+    ("ending", "outcome"),
+    [
+        ("echo 'healthctl: No space left on device' >&2; exit 3", "error"),
+        ("echo 'healthctl-collective {\"type\": noise'; cat >/dev/null", "error"),
+        ("kill -9 $$", "died"),
+    ],
+)
+def test_a_step_in_which_healthctl_itself_broke_says_nothing_of_the_node(ending, outcome):
+    async def run():
+        moved = messages.line_of(messages.Moved([])).decode().strip()
+        script = f"read order; echo 'a prolog says hello'; echo '{moved}'; {ending}"
+        step = Step(await asyncio.create_subprocess_shell(script, stdin=PIPE, stdout=PIPE, stderr=PIPE))
+        seen = await Running(group(nodes=1).trial, {"n0": step}, 1, Settings()).run(0, print)
+        await step.end()
+        return seen
+
+    result, hints = judged(asyncio.run(run()))
+    assert (result.outcome, hints) == (outcome, [("n0", "")])
 
 
 def test_a_log_gives_the_networks_and_nics_that_were_used():
@@ -180,6 +226,7 @@ def test_a_rank_that_could_not_load_its_library_is_an_error():
         ({}, [], "inside a Slurm allocation. Type: salloc"),
         ({"SLURM_JOB_ID": "9"}, [], "two nodes or more"),
         ({"SLURM_JOB_ID": "7"}, ["--nodes", "n[1-5]"], "does not have n5"),
+        ({"SLURM_JOB_ID": "7"}, ["--topology", "TOPOLOGY"], "names none of n[1-4]"),
         ({}, ["--set", "mesage_mib=1"], "did you mean message_mib"),
     ],
 )
@@ -188,7 +235,8 @@ def test_bad_use_says_what_to_type(node, env, arguments, said):
     scontrol.chmod(0o755)
     node.configure(f"[slurm]\nbin_dir = '{scontrol.parent}'")
     node.env = {name: value for name, value in node.env.items() if not name.startswith("SLURM")} | env
-    done = node.healthctl("collective", *arguments)
+    other = node.write("topology.conf", "SwitchName=leaf Nodes=n1.example.org")
+    done = node.healthctl("collective", *(str(other) if word == "TOPOLOGY" else word for word in arguments))
     assert (done.returncode, said in done.stderr) == (3, True), done.stderr
 
 

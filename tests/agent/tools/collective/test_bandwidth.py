@@ -116,3 +116,16 @@ def test_one_lucky_run_does_not_make_the_other_racks_slow():
     found = racks.plant(racks.racks[0], "slow", speed=1.4, when=lambda trial: trial.round == 1).run()
     assert found.status == "pass"
     assert "all_reduce over the NICs in leaf2 was slow at first, but not again." in found.notes
+
+
+def test_nodes_with_little_bandwidth_for_each_gpu_get_a_message_that_cannot_look_like_a_hang():
+    assert judged_size_mib([structs.replace(H100, nics=(Nic("mlx5_0", 0, 100),))]) == 512
+
+
+@pytest.mark.parametrize("sizes", [(3, 3), (18,)])
+def test_on_a_busy_fabric_scatter_blames_nobody_and_a_slow_node_is_still_named(sizes):
+    def busy(seed):
+        return Fabric(sizes, options=Options(tests=("all_reduce",)), noise=0.15, seed=seed)
+
+    assert {busy(seed).run().status for seed in range(10)} <= {"pass", "warn"}
+    assert busy(0).plant("gpu002", "slow", speed=0.4).run().blamed == ["gpu002"]

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from msgspec import structs
 
 from agent.tools.collective import planning
 from agent.tools.collective.conclusion import conclude
@@ -38,6 +39,13 @@ def test_bad_nodes_among_288_are_named_in_few_rounds(seed, count, rounds):
     found = fabric.run()
     assert (found.blamed, found.unproven, found.switches) == (bad, [], [])
     assert max(map(fabric.rounds_to_name, bad)) <= rounds
+
+
+def test_a_node_that_keeps_60_percent_of_its_speed_is_named_in_three_rounds():
+    for seed in range(10):
+        fabric = Fabric((18,) * 4, options=Options(tests=("all_reduce",), paths=("rails",)), seed=seed)
+        assert fabric.plant("gpu020", "slow", speed=0.6, rail=1).run().blamed == ["gpu020"]
+        assert fabric.rounds_to_name("gpu020") <= 3
 
 
 @pytest.mark.parametrize("seed", [3, 7, 15, 39])
@@ -155,10 +163,17 @@ def test_too_few_partners_prove_nothing(sizes, bad):
     assert (found.status, reasons(found), found.blamed, found.switches) == ("error", {"NO_CULPRIT"}, [], [])
 
 
-def test_a_rack_that_fails_while_its_pairs_pass_is_red_with_the_ranks_suspect():
-    fabric = on_gpus().plant(
-        "gpu003", "hung", when=lambda trial: len(trial.nodes) > 2, hints=(Hint("gpu003"),)
-    )
+@pytest.mark.parametrize("larger_than", [2, 6])
+def test_a_node_that_fails_only_in_large_groups_is_named_if_the_ranks_point_at_it(larger_than):
+    how = {"when": lambda trial: len(trial.nodes) > larger_than, "hints": (Hint("gpu003"),)}
+    found = on_gpus().plant("gpu003", "hung", **how).run()
+    assert (found.blamed, found.unproven, found.switches) == (["gpu003"], [], [])
+
+
+@pytest.mark.parametrize(("bad", "larger_than"), [("gpu004", 2), ("gpu001", 2), ("gpu004", 5)])
+def test_a_rack_that_fails_while_its_pairs_pass_is_red_and_a_wrong_suspect_is_not_blamed(bad, larger_than):
+    how = {"when": lambda trial: len(trial.nodes) > larger_than, "hints": (Hint("gpu003"),)}
+    fabric = on_gpus().plant(bad, "hung", **how)
     found = fabric.run()
     assert (found.status, found.blamed, found.unproven) == ("fail", [], fabric.racks[0])
     assert "the ranks point at gpu003" in found.findings[0].detail
@@ -206,6 +221,27 @@ def test_a_node_without_a_partner_is_not_green(sizes, missed):
     assert (found.status, found.unproven) == ("error", fabric.nodes[-1:])
     assert missed in found.findings[0].detail
     assert "pass" not in [row.status for row in found.rows if row.nodes == fabric.nodes[-1:]]
+
+
+def test_a_rack_whose_nics_are_all_down_is_not_green():
+    fabric = on_gpus(scopes=RACKS_ALONE)
+    fabric.facts |= {node: structs.replace(fabric.facts[node], nics=()) for node in fabric.racks[1]}
+    found = fabric.run()
+    assert (found.status, found.unproven) == ("error", fabric.racks[1])
+    assert [row.status for row in found.rows] == ["pass", "error", "pass"]
+    assert found.findings[0].detail.startswith("gpu[007-012]: no RDMA NIC is up")
+
+
+def test_a_path_that_was_asked_for_and_runs_in_no_group_is_not_green():
+    found = on_gpus(paths=("nvlink", "nics"), scopes=ABOVE_RACKS).run()
+    assert (found.status, found.passed) == ("error", [])
+    assert "the path nvlink runs only in a rack" in found.findings[0].detail
+
+
+def test_notes_say_that_nvlink_and_its_floor_were_left_out():
+    notes = on_gpus(scopes=ABOVE_RACKS, min_busbw_gbps=800).run().notes
+    assert "Multi-node NVLink was not tested by itself." in notes
+    assert "min_busbw_gbps = 800 holds for all_reduce over NVLink alone, which did not run." in notes
 
 
 def test_a_run_that_was_stopped_passes_no_node():

@@ -19,7 +19,7 @@ CONF = """\
 switchname=leaf1 NODES=gpu[01-04]  # the first row
 SwitchName=leaf2 \\
   Nodes=gpu[05-08]
-SwitchName=leaf3 Nodes=gpu[09-12]
+SwitchName = leaf3 Nodes= "gpu[09-12]"
 SwitchName=pod1 Switches=leaf[1-2]
 SwitchName=pod2 Switches=leaf3
 SwitchName=spine Switches=pod[1-2]
@@ -101,6 +101,11 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, monkeypatch, data, compl
         path.write_bytes(data)
     with pytest.raises(UsageError, match=complaint):
         topology.read(path)
+
+
+def test_the_nodes_that_each_spine_switch_repeats_do_not_count_toward_the_limit(monkeypatch):
+    monkeypatch.setattr(topology, "MAX_NAMES", 20)
+    assert topology.parse(TREE).spine == "spine"
 
 
 def test_narrowing_points_out_what_is_partial_and_keeps_unknown_nodes():
