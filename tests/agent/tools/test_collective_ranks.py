@@ -240,6 +240,25 @@ def test_bad_use_says_what_to_type(node, env, arguments, said):
     assert (done.returncode, said in done.stderr) == (3, True), done.stderr
 
 
+def test_nodes_with_another_healthctl_or_none_are_unproven_and_an_odd_topology_stops_nothing(node):
+    scripts = {
+        "scontrol": f"[ $2 = topology ] && echo 'SwitchName=s Nodes=n[1-' || echo '{JOBS}'",
+        "srun": """case "$*" in *nodelist=n1*) echo 'execve(): healthctl: No such file' >&2; exit 2;; esac
+            while [ "${1#--}" != "$1" ]; do shift; done
+            sed -u 's/"version":"[^"]*"/"version":"0.0"/' | "$@" """,
+    }
+    for name, text in scripts.items():
+        (script := node.write(f"bin/{name}", f"#!/bin/sh\n{text}\n")).chmod(0o755)
+    node.configure(f"[slurm]\nbin_dir = '{script.parent}'")
+    node.env["SLURM_JOB_ID"] = "7"
+    done = node.healthctl("collective", "--json", "--nodes=n[1-2]")
+    found = json.loads(done.stdout)
+    assert (done.returncode, found["blamed"], found["unproven"]) == (3, [], ["n1", "n2"])
+    assert "No such file" in found["nodes"]["n1"]["error"]
+    assert found["nodes"]["n2"]["error"].endswith("not 0.0")
+    assert "going on without Slurm's topology" in done.stderr
+
+
 def test_a_verdict_denies_until_its_own_test_passes(node):
     def tell(**handover):
         node.request("/v1/collective", "POST", body=json.dumps({"job": "7", **handover}))
