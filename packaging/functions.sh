@@ -43,5 +43,7 @@ reload_units() {
 restart_agent() {
     systemd_runs || return 0
     reload_units
+    # An agent that an administrator disabled and stopped must not come back and drain the node.
+    systemctl --quiet is-enabled healthctl.service || systemctl --quiet is-active healthctl.service || return 0
     "$1" restart healthctl.service || echo "healthctl did not start; see journalctl -u healthctl" >&2
 }

@@ -1,8 +1,9 @@
-"""The lock, and what the package builder refuses. tests/lab/ builds and installs the packages."""
+"""The lock, what the builder refuses, and the install scripts. tests/lab/ builds and installs the packages."""
 
 import importlib
 import itertools
 import re
+import subprocess
 
 import pytest
 from packaging.requirements import Requirement
@@ -87,3 +88,15 @@ def test_either_name_of_an_architecture_is_taken_and_an_rpm_is_for_rhel_9(assemb
 def test_a_target_without_a_package_is_refused(assemble, architecture, python, cause):
     with pytest.raises(SystemExit, match=cause):
         assemble.choose_target("deb", architecture, python)
+
+
+@pytest.mark.parametrize(
+    ("holds", "restarts"), [("is-enabled", True), ("is-active", True), ("neither", False)]
+)
+def test_an_upgrade_does_not_start_an_agent_that_was_disabled_and_stopped(holds, restarts):
+    script = f""". {REPOSITORY}/packaging/functions.sh
+        systemd_runs() {{ true; }}
+        systemctl() {{ case $* in *{holds}*) ;; *is-*) return 1 ;; *) echo "$*" ;; esac; }}
+        restart_agent systemctl"""
+    calls = subprocess.check_output(["sh", "-ec", script], text=True).splitlines()
+    assert calls == ["daemon-reload", *["restart healthctl.service"] * restarts]
