@@ -18,7 +18,7 @@ def fill(
     """`results` are the node's, the oldest first. Gives the stages that count, but for void ones."""
     attempts: dict[str, list[tuple[Attempt, StageResult]]] = {}
     for folder, result in results:
-        void = "a part was swapped since" if swaps.since(swapped, result.started) else ""
+        void = swaps.voids(swapped, result.started)
         status = worst(stage.status for stage in result.stages if stage.chosen)
         row.runs.append(Run(result.started_at, _what(result), status, result.job, folder, bool(void)))
         for stage in result.stages:
@@ -33,7 +33,7 @@ def fill(
 
 
 def not_covered(results: Sequence[tuple[str, NodeResult]], row: Row, swapped: Sequence[Swap]) -> set[str]:
-    valid = {folder: set(r.not_covered) for folder, r in results if not swaps.since(swapped, r.started)}
+    valid = {folder: set(r.not_covered) for folder, r in results if not swaps.voids(swapped, r.started)}
     lapsed = {name for name, cell in row.stages.items() if name in valid.get(cell.folder, ())}
     return set.intersection(*valid.values()) | lapsed if valid else set()
 

@@ -45,7 +45,7 @@ def fill_node(row: Row, results: Results, swapped: Sequence[Swap]) -> None:
     runs: dict[str, Run] = {}
     soaked = 0.0  # a soak can take several jobs
     for folder, result in results:
-        void = "a part was swapped since" if swaps.since(swapped, result.started) else ""
+        void = swaps.voids(swapped, result.started)
         own = result.by_node.get(row.node, [])
         passed = row.node in result.passed or (
             result.status in ("pass", "warn") and result.finished_at is not None
@@ -88,7 +88,7 @@ def _fill_group(row: GroupRow, results: Results, swapped: Mapping[str, Sequence[
     suspects: dict[str, set[str]] = {}  # by test: the nodes of its latest failure, if that named none of them
     for folder, result in results:
         test, nodes = _column(result), result.group.nodes
-        changed = [node for node in nodes if swaps.since(swapped.get(node, ()), result.started)]
+        changed = [node for node in nodes if swaps.voids(swapped.get(node, ()), result.started)]
         void = f"a part of {hostlist.compress(changed)} was swapped since" if changed else ""
         cell = _cell(result, folder)
         cell.note = (

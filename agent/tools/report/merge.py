@@ -1,7 +1,7 @@
 """The results of many burn-ins, and of tests across nodes, as one table."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
 from agent.config.tables import suggestion
 from agent.errors import UsageError
@@ -68,7 +68,7 @@ def merge(
         for node in group.nodes if group.kind == "rack" else ():
             rows[node].rack = rows[node].rack or group.name
     group_rows.sort(key=lambda group: (group.kind != "rack", group.kind != "pod", _natural(group.name)))
-    shown, group_rows = _within(racks, [*rows.values()], group_rows)
+    shown, group_rows = _within(racks, [*rows.values()], group_rows, found.problems)
     skipped = {name for group in group_rows for name, cell in group.stages.items() if cell.status == "skip"}
     return Table(
         status=worst(row.status for row in (*shown, *group_rows)),
@@ -82,7 +82,7 @@ def merge(
 
 def _inventory(sightings: Iterable[Sighting], swapped: Sequence[Swap]) -> Inventory:
     """The latest that is not void. A burn-in's names the kernel, and is fuller than a collective's."""
-    valid = [each for each in sightings if not swaps.since(swapped, each.started)]
+    valid = [each for each in sightings if not swaps.voids(swapped, each.started)]
     best = max(valid, key=lambda each: ("kernel" in each.inventory.versions, each.started), default=None)
     return best.inventory if best else Inventory()
 
@@ -139,9 +139,9 @@ def _explain(row: Row, finding: Finding) -> None:
 
 
 def _within(
-    racks: Sequence[str], rows: list[Row], group_rows: list[GroupRow]
+    racks: Sequence[str], rows: list[Row], group_rows: list[GroupRow], unreadable: Container[str]
 ) -> tuple[list[Row], list[GroupRow]]:
-    """Those racks and their nodes, with the pods that they are in."""
+    """Those racks and their nodes, with the pods that they are in. A damaged file may be about any rack."""
     if not racks:
         return rows, group_rows
     known = {group.name: group.nodes for group in group_rows if group.kind == "rack"}
@@ -150,7 +150,7 @@ def _within(
             advice = suggestion(name, known) if known else "name a file that has the racks with --topology"
             raise UsageError(f"there is no rack {name} in these results; {advice}")
     nodes = {node for name in racks for node in known[name]}
-    rows = [row for row in rows if row.node in nodes]
+    rows = [row for row in rows if row.node in nodes or (row.node in unreadable and not row.rack)]
     group_rows = [group for group in group_rows if not nodes.isdisjoint(group.nodes)]
     for group in group_rows:  # a node of another rack must not turn this report red
         _conclude(group, [row for row in rows if row.node in group.nodes])

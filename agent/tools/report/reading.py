@@ -149,7 +149,11 @@ class _Reader:
         name = os.path.basename(place)
         node = named[1] if (named := _FOLDER.fullmatch(name)) else name
         why = getattr(error, "strerror", None) or error
-        self.found.problems.setdefault(node, []).append(NO_REPORT(node, f"cannot read {what}: {why}"))
+        action = (
+            "Make it readable. If it is damaged or missing, move its folder away and run that test again."
+        )
+        finding = NO_REPORT(node, f"cannot read {what}: {why}", action=action)
+        self.found.problems.setdefault(node, []).append(finding)
 
 
 def _may_be_collective(path: str) -> bool:

@@ -45,9 +45,9 @@ def find(sightings: Iterable[Sighting]) -> list[Swap]:
     return swaps
 
 
-def since(swaps: Sequence[Swap], started: float) -> Swap | None:
-    """The swap that makes a result from that time void."""
-    return next((swap for swap in swaps if swap.before > started), None)
+def voids(swaps: Sequence[Swap], started: float) -> str:
+    """Why a result from that time is void; empty if it is not."""
+    return "a part was swapped since" if any(swap.before > started for swap in swaps) else ""
 
 
 def _replacements(known: list[Label], now: list[Label]) -> list[tuple[Label, Label]]:

@@ -248,3 +248,8 @@ def test_a_node_that_a_later_collective_did_not_have_stays_unproven(tmp_path):
     save(tmp_path, broken)
     save(tmp_path, Fabric(sizes=(2,)))
     assert [name for name in not_green(tmp_path) if name.startswith("gpu")] == ["gpu003"]
+
+
+def test_a_file_that_cannot_be_read_may_be_about_any_rack(accepted):
+    (accepted / "collective.json").touch()
+    assert merge([str(accepted)], [], 0.1, racks=["rack1"]).status == "error"
