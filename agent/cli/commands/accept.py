@@ -105,13 +105,14 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--rerun names {hostlist.compress(foreign)}, which the host list does not have")
     if arguments.cancel and (rerun or arguments.retry):
         raise UsageError("--cancel submits nothing, so it takes no --rerun or --retry")
-    _check_burnin_options(arguments.burnin)
+    burnin_options = _burnin_options(arguments.burnin)
     config = read_config(arguments.config)
     _check_settings(arguments.config, arguments.set)
     order = driver.Order(
         nodes=nodes,
         folder=Path(arguments.output or _default_folder(hostlist.compress(nodes))).absolute(),
         soak_seconds=arguments.soak,
+        burnin_seconds=burnin_options.seconds or 0.0,
         skip=arguments.skip,
         wait=arguments.wait,
         sbatch=arguments.sbatch,
@@ -184,15 +185,17 @@ def _on_node(text: str, config_file: str | None) -> int:
     return 0
 
 
-def _check_burnin_options(words: list[str]) -> None:
-    """Now, rather than in every node's job."""
+def _burnin_options(words: list[str]) -> argparse.Namespace:
+    """A mistake in them is refused now, rather than in every node's job."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     burnin.add_arguments(parser)
     try:
-        if unknown := parser.parse_known_args(words)[1]:
-            raise UsageError(f"--burnin: healthctl burnin does not take {unknown[0]}")
+        options, unknown = parser.parse_known_args(words)
     except argparse.ArgumentError as error:
         raise UsageError(f"--burnin: {error}") from None
+    if unknown:
+        raise UsageError(f"--burnin: healthctl burnin does not take {unknown[0]}")
+    return options
 
 
 def _check_settings(config_file: str | None, given: list[str]) -> None:

@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
     from agent.engine.configuration import read_config
     from agent.tools.burnin import views
     from agent.tools.burnin.plan import plan
-    from agent.tools.burnin.progress import ProgressDisplay
+    from agent.tools.burnin.progress import ProgressDisplay, say
     from agent.tools.burnin.sequence import INTERRUPTED, BurnIn, Ending, Order
     from checks.contract.findings import worst
 
@@ -96,7 +96,7 @@ def run(arguments: argparse.Namespace) -> int:
     progress = ProgressDisplay(stages, None if seconds else rounds, as_json=arguments.json)
     job_end = os.environ.get("SLURM_JOB_END_TIME", "")  # since Slurm 23.02
     if seconds and job_end.isdecimal() and (left := int(job_end) - time.time()) < seconds:
-        progress.say(f"this job ends in {span(left)}, which will cut --for short; raise its time limit")
+        say(f"this job ends in {span(left)}, which will cut --for short; raise its time limit")
 
     async def work(parts: Parts) -> Ending:
         with parts.holds.despite_pause():  # an operator may pause a node, repair it and burn it in

@@ -60,9 +60,7 @@ class Allocation:
                 found = [LOST(node, f"{node} gave no result for {label}: {complaint(outcome) or _GARBLED}")]
             answers.findings[node] = found
             if any(map(stops, found)):
-                await in_thread(
-                    (self.folder / f"{label}-{node}.txt").write_text, outcome.stdout + outcome.stderr
-                )
+                await self.keep(f"{label}-{node}.txt", outcome)
 
         await asyncio.gather(*(ask(number, node) for number, node in enumerate(self.nodes)))
         return answers
@@ -94,6 +92,9 @@ class Allocation:
         self, command: Sequence[str], timeout: float | None, env: Mapping[str, str] | None = None
     ) -> Outcome[object]:
         return await self.children.execute(command, timeout=timeout, env=env, keep_bytes=_OUTPUT_BYTES)
+
+    async def keep(self, name: str, outcome: Outcome[object]) -> None:
+        await in_thread((self.folder / name).write_text, outcome.stdout + outcome.stderr, encoding="utf-8")
 
 
 def complaint(outcome: Outcome[object]) -> str:

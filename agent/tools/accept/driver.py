@@ -1,8 +1,6 @@
 """Submitting each step when the one before has ended, until no node can get further."""
 
 import asyncio
-import contextlib
-import sys
 import time
 from pathlib import Path
 
@@ -12,8 +10,7 @@ from agent.children.group import ChildGroup, run_alone
 from agent.config.hostlist import compress
 from agent.config.schema import Config
 from agent.errors import SlurmError, UsageError
-from agent.reasons import LEFT_OUT
-from agent.text import printable, span
+from agent.text import span
 from agent.tools.accept import planning, steps
 from agent.tools.accept.folder import Folder
 from agent.tools.accept.jobs import Options
@@ -21,6 +18,7 @@ from agent.tools.accept.planning import History, Plan
 from agent.tools.accept.queue import Queue
 from agent.tools.accept.tracking import Tracker, on_disk
 from agent.tools.burnin.groups import Acceptance, Group
+from agent.tools.burnin.progress import say
 from agent.tools.collective import topology
 from checks import counted
 
@@ -33,6 +31,7 @@ class Order(Struct, frozen=True, kw_only=True):
     nodes: list[str]
     folder: Path
     soak_seconds: float
+    burnin_seconds: float = 0.0
     skip: list[str] = []
     wait: float = 3600.0
     sbatch: list[str] = []
@@ -41,11 +40,6 @@ class Order(Struct, frozen=True, kw_only=True):
     cancel: bool = False
     drain: bool = False
     options: Options = Options()
-
-
-def say(text: str) -> None:
-    with contextlib.suppress(OSError):  # a lost terminal must not stop the acceptance
-        print(time.strftime("%H:%M:%S"), printable(text), file=sys.stderr, flush=True)
 
 
 def accept(config: Config, order: Order) -> None:
@@ -65,7 +59,7 @@ def accept(config: Config, order: Order) -> None:
         say(f"{'resuming' if resuming else 'starting'} the acceptance in {folder.path}")
         try:
             await driver.run()
-        except (asyncio.CancelledError, KeyboardInterrupt, UsageError):
+        except (asyncio.CancelledError, KeyboardInterrupt, UsageError, OSError):
             if running := [job.id for job in driver.tracker.live if job.id]:
                 say(
                     f"left in Slurm: {counted(len(running), 'job')}. The same command resumes; --cancel ends them"
@@ -95,11 +89,10 @@ class Driver:
         self, folder: Folder, acceptance: Acceptance, queue: Queue, config: Config, order: Order
     ) -> None:
         self._folder, self._acceptance, self._order = folder, acceptance, order
-        self.tracker = Tracker(folder, queue, acceptance.id, order.wait, say, drains=order.drain)
-        every = steps.plan(acceptance.groups, [*config.checks.values()], order.soak_seconds)
-        self._steps = [step for step in every if step.test.phase not in order.skip]
-        self._skipped = [step for step in every if step not in self._steps]
-        acceptance.tests = list(dict.fromkeys(step.test.name for step in every[1:]))
+        self.tracker = Tracker(folder, queue, acceptance.id, order.wait, drains=order.drain)
+        self._steps = steps.plan(acceptance.groups, config, order.burnin_seconds, order.soak_seconds)
+        # Those of earlier runs stay, or a forgotten --config would waive a workload.
+        acceptance.tests = list(dict.fromkeys([*acceptance.tests, *(s.test.name for s in self._steps[1:])]))
         self._refusals = 0
         self._published: Plan | None = None
 
@@ -107,8 +100,9 @@ class Driver:
         """Raises SlurmError if sbatch keeps refusing, or the controller is away for longer than `wait`."""
         await self.tracker.load()
         await self._take_repeats()
-        say(f"the tests are {', '.join(str(step.test) for step in self._steps) or 'all skipped'}")
-        if all(step.test.phase != "workloads" for step in (*self._steps, *self._skipped)):
+        tests = [str(step.test) for step in self._steps if step.test.phase not in self._order.skip]
+        say(f"the tests are {', '.join(tests) or 'all skipped'}")
+        if all(step.test.phase != "workloads" for step in self._steps):
             say("there are no workloads, since no check in the config has the key across")
         answered, changed, before = time.monotonic(), time.monotonic(), None
         complaint = ""
@@ -130,54 +124,58 @@ class Driver:
             await asyncio.sleep(min(_SHORTEST_PAUSE + (time.monotonic() - changed) / 10, _LONGEST_PAUSE))
 
     async def cancel(self) -> None:
-        """Returns only once Slurm shows no job of this acceptance."""
+        """Returns only once Slurm shows no job of this acceptance.
+
+        It plans nothing, since --cancel is typed without the options of the run.
+        """
         tracker = self.tracker
         await tracker.load()
-        for job in (cancelled := tracker.live):
+        await tracker.poll(release=False)  # a job that has ended by itself keeps its verdict
+        for job in tracker.live:
             await tracker.withdraw(job, "--cancel asks for it")
         await tracker.poll()
         while tracker.live:
             await asyncio.sleep(min(1, _LONGEST_PAUSE))
             await tracker.poll()
         await tracker.poll()
-        if cancelled:
-            await self.publish()
         if tracker.strays:
             left = ", ".join(f"job {each.id} is still {each.state}" for each in tracker.strays)
             raise UsageError(f"{left}; look at its nodes with squeue, then run --cancel again")
         say("Slurm has no job of this acceptance left")
 
-    async def publish(self) -> Plan:
+    async def _publish(self) -> Plan:
         """Store why each node is not through, so that a report is true at any time."""
+        acceptance, skip = self._acceptance, self._order.skip
         history = History(self.tracker.jobs, self.tracker.outcomes)
-        plan = planning.plan(self._steps, history, self.tracker.unavailable)
+        plan = planning.plan(self._steps, skip, history, self.tracker.unavailable)
         if plan != self._published:
-            notes = {node: [*found] for node, found in plan.notes.items()}
-            for node in self._acceptance.nodes:
-                left_out = [step.test.phase for step in self._skipped if not history.passed(step, node)]
-                if phases := ", ".join(dict.fromkeys(left_out)):
-                    action = "Run the same healthctl accept command without --skip."
-                    notes.setdefault(node, []).append(
-                        LEFT_OUT(node, f"--skip left out {phases}", action=action)
-                    )
-            self._acceptance.notes, self._published = notes, plan
-            await on_disk(self._folder.save, self._acceptance)
+            notes = {
+                node: [
+                    *plan.notes.get(node, ()),
+                    *planning.left_out(self._steps, skip, acceptance.tests, history, node),
+                ]
+                for node in acceptance.nodes
+            }
+            acceptance.notes = {node: found for node, found in notes.items() if found}
+            await on_disk(self._folder.save, acceptance)
+            self._published = plan
         return plan
 
     async def _advance(self) -> bool:
         """Whether all is done."""
         tracker = self.tracker
         await tracker.poll()
-        plan = await self.publish()
+        plan = await self._publish()
         if any(not job.id for job in tracker.live):  # first learn what became of the last sbatch
             return False
         if plan.work or not tracker.live:
             await tracker.look_at_nodes()
-            plan = await self.publish()
+            plan = await self._publish()
         if plan.work:
             step = plan.work[0].step
             nodes = counted(sum(len(work.group.nodes) for work in plan.work), "node")
-            length = f" for {span(plan.work[0].seconds)}" if step.test.program == "soak" else ""
+            seconds = plan.work[0].seconds
+            length = f" for {span(seconds)}" if step.test.program == "soak" and seconds else ""
             say(f"[{step.test.phase}] {step.test.name} on {nodes}{length}")
         for work in plan.work:
             self._refusals += 1
@@ -192,4 +190,4 @@ class Driver:
         if order.retry:
             await tracker.save(planning.retry(tracker.jobs, tracker.outcomes))
         await on_disk(self._folder.note_rerunning, sorted({*order.rerun, *begun}))
-        await self.publish()
+        await self._publish()

@@ -12,7 +12,7 @@ import msgspec
 
 from agent.config.hostlist import compress
 from agent.errors import UsageError
-from agent.tools.accept.jobs import Job, Result
+from agent.tools.accept.jobs import Job, Outcome, Result, outcome_of
 from agent.tools.burnin.groups import ACCEPTANCE_FILE, GROUP_FILE, Acceptance, Group, GroupResult
 from agent.tools.burnin.results import FILE, NodeResult
 from agent.tools.collective.model import Conclusion
@@ -38,8 +38,8 @@ def write(path: Path, value: object) -> None:
 def read(path: Path, kind: type[T]) -> T:
     try:
         value: T = decode(text_of(path.read_bytes()), kind)
-    except ValueError as error:
-        raise UsageError(f"cannot read {path}: {error}") from None
+    except (ValueError, PermissionError) as error:
+        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     return value
 
 
@@ -104,16 +104,22 @@ class Folder:
         if job.test.program == "burnin" and os.geteuid() and folder.stat().st_uid == os.geteuid():
             folder.chmod(0o755 if job.ended else 0o1777)  # it runs under sudo, and root may be squashed
 
-    def result(self, job: Job) -> Result | None:
-        """None if the job never started, or what it left cannot be read."""
+    def outcome(self, job: Job) -> Outcome | None:
+        """None if the job never started."""
+        try:
+            return outcome_of(self._result(job), job.group.nodes)
+        except FileNotFoundError:
+            return None
+        except UsageError as error:
+            return Outcome(False, damage=str(error))
+
+    def _result(self, job: Job) -> Result:
         folder = self.of(job)
-        with contextlib.suppress(FileNotFoundError, UsageError):
-            if job.test.program == "burnin":
-                return read(max(folder.glob(f"*/{FILE}"), default=folder / FILE), NodeResult)
-            if COLLECTIVE_FILE in os.listdir(folder):
-                return read(folder / COLLECTIVE_FILE, Conclusion)
+        if job.test.program == "burnin":
+            return read(max(folder.glob(f"*/{FILE}"), default=folder / FILE), NodeResult)
+        if GROUP_FILE in os.listdir(folder):  # first, as in the report
             return read(folder / GROUP_FILE, GroupResult)
-        return None
+        return read(folder / COLLECTIVE_FILE, Conclusion)
 
     def rerunning(self) -> list[str]:
         """The nodes of a --rerun that has not finished. The same command then only resumes it."""

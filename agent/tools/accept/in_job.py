@@ -83,17 +83,26 @@ class GroupTest:
     async def _nvloom(self) -> Verdict:
         options, nodes, config = self._job.options, self._job.group.nodes, self._node.config
         if not (options.nvloom or shutil.which(nvloom.PROGRAM)):
-            return Verdict(summary=f"not covered: {nvloom.PROGRAM} is not installed", skipped=True)
+            return self._no_nvloom(f"{nvloom.PROGRAM} is not installed")
         in_job = os.environ.get("SLURM_GPUS_ON_NODE", "")
         if not (gpus := int(in_job) if in_job.isdecimal() else len(nvidia_gpus(config.paths.sysfs))):
-            return Verdict(summary="not covered: the nodes have no NVIDIA GPU", skipped=True)
+            return self._no_nvloom("the nodes have no NVIDIA GPU")
         command = [*(options.nvloom or nvloom.DEFAULT)]
-        places = {"gpus": gpus, "ranks": gpus * len(nodes), "hosts": ",".join(nodes)}
+        ranks = gpus * len(nodes)
+        places = {"gpus": gpus, "ranks": ranks, "hosts": ",".join(nodes)}
         for name, value in places.items():
             command = [word.replace(f"{{{name}}}", str(value)) for word in command]
         outcome = await self._allocation.execute(command, _NVLOOM_SECONDS)
-        (self._folder / "nvloom.txt").write_text(outcome.stdout + outcome.stderr, encoding="utf-8")
-        return nvloom.judge(outcome.stdout, outcome.stderr, complaint(outcome), nodes, options.nvloom_floor)
+        await self._allocation.keep("nvloom.txt", outcome)
+        return nvloom.judge(
+            outcome.stdout, outcome.stderr, complaint(outcome), nodes, ranks, options.nvloom_floor
+        )
+
+    def _no_nvloom(self, why: str) -> Verdict:
+        """Raises UsageError if the operator has asked for it."""
+        if self._job.options.nvloom or self._job.options.nvloom_floor:
+            raise UsageError(why)
+        return Verdict(summary=f"not covered: {why}", skipped=True)
 
     def _save_so_far(self, verdict: Verdict) -> None:
         self._save(verdict, None)
@@ -118,6 +127,7 @@ class GroupTest:
             findings=findings,
             by_node=verdict.by_node,
             figures=verdict.figures,
+            inventories=verdict.inventories,
             soaked_seconds=verdict.soaked_seconds,
         )
         write(self._folder / GROUP_FILE, result)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from agent.tools.accept.steps import Test
 from agent.tools.burnin.groups import Group, GroupResult
@@ -53,6 +53,8 @@ class Outcome(Struct, frozen=True):
     stopped: dict[str, str] = {}  # why
     at_fault: frozenset[str] = frozenset()  # those of them that failed themselves
     soaked_seconds: float = 0.0
+    across: tuple[str, ...] = ()  # of a burn-in: the workloads in its node's config
+    damage: str = ""  # why its result cannot be read
 
 
 def stops(finding: Finding) -> bool:
@@ -64,7 +66,7 @@ def outcome_of(result: Result, nodes: list[str]) -> Outcome:
         own = {nodes[0]: [finding for stage in result.stages for finding in stage.findings]}
         # What failed before an interruption has still failed.
         finished = bool(result.finished_at and not result.stopped) or result.status == "fail"
-        return _from_findings(finished, nodes, own, [])
+        return structs.replace(_from_findings(finished, nodes, own, []), across=tuple(result.across))
     if isinstance(result, GroupResult):
         finished = bool(result.finished_at)
         return _from_findings(finished, nodes, result.by_node, result.findings, result.soaked_seconds)
@@ -89,7 +91,10 @@ def _from_findings(
     if not finished:
         return Outcome(False, soaked_seconds=soaked)
     stopped = {node: _worst(found) for node, found in own.items() if any(map(stops, found))}
-    at_fault = frozenset(node for node in stopped if any(each.status == "fail" for each in own[node]))
+    # Slow storage, say, fails a burn-in, but no repair of the node would help.
+    at_fault = frozenset(
+        node for node in stopped if any(f.status == "fail" and f.scope == "node" for f in own[node])
+    )
     if any(map(stops, shared)):
         stopped = dict.fromkeys(nodes, _worst(shared)) | stopped
     return Outcome(True, frozenset(() if stopped else nodes), stopped, at_fault, soaked)

@@ -4,14 +4,14 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from agent.reasons import ALONE, LOST, STOPPED, UNFINISHED
+from agent.reasons import ALONE, LEFT_OUT, LOST, STOPPED, UNFINISHED
 from agent.tools.accept.jobs import Job, Outcome
-from agent.tools.accept.steps import Step, Test
+from agent.tools.accept.steps import Step, Test, workload
 from agent.tools.burnin.groups import Group
 from checks import Finding
 
 _NOTHING = Outcome(False)
-_NO_LOG = " and nothing in its log; the nodes must share the acceptance's folder"
+_NO_LOG = "its log is empty. The nodes must share the acceptance's folder"
 
 
 class Work(Struct, frozen=True):
@@ -31,43 +31,56 @@ class History:
     def __init__(self, jobs: Sequence[Job], outcomes: Mapping[int, Outcome]) -> None:
         self.live = [job for job in jobs if not job.ended]
         self._outcomes = outcomes
-        self._jobs: dict[tuple[Test, str], list[Job]] = {}
+        self._jobs: dict[tuple[str, str, str], list[Job]] = {}
         for job in jobs:
             for node in set(job.group.nodes).difference(job.void_for) if job.ended else ():
-                self._jobs.setdefault((job.test, node), []).append(job)
+                self._jobs.setdefault((job.test.phase, job.test.name, node), []).append(job)
 
     def soaked(self, test: Test, node: str) -> float:
-        return sum(self._outcome(job).soaked_seconds for job in self._jobs.get((test, node), ()))
+        return sum(self._outcome(job).soaked_seconds for job in self._of(test, node))
 
     def passed(self, step: Step, node: str) -> bool:
-        if step.test.program == "soak":
-            return self.soaked(step.test, node) >= step.seconds
-        done = [job for job in self._jobs.get((step.test, node), ()) if self._outcome(job).finished]
-        return bool(done) and node in self._outcome(done[-1]).passed
+        """The latest result counts, as in the report. So a soak must end well, however long it has run."""
+        left = [
+            self._outcomes[job.number] for job in self._of(step.test, node) if job.number in self._outcomes
+        ]
+        long_enough = step.test.program != "soak" or self.soaked(step.test, node) >= step.seconds
+        return bool(left) and node in left[-1].passed and long_enough
 
-    def stop(self, test: Test, node: str) -> tuple[Job, Finding] | None:
-        """The job that the node did not get past."""
-        for job in self._jobs.get((test, node), ()):
-            if finding := _stop(job, self._outcome(job), node):
-                return job, finding
-        return None
+    def stop(self, test: Test, node: str) -> Finding | None:
+        """Why the node did not get past that test."""
+        return next(
+            filter(None, (_stop(job, self._outcome(job), node) for job in self._of(test, node))), None
+        )
+
+    def workloads(self, node: str) -> list[str]:
+        """Those that the node's own config had at its burn-in."""
+        burn_ins = self._of(Test("nodes", "burnin"), node)
+        return [workload(check).name for job in burn_ins[-1:] for check in self._outcome(job).across]
+
+    def _of(self, test: Test, node: str) -> list[Job]:
+        return self._jobs.get((test.phase, test.name, node), [])
 
     def _outcome(self, job: Job) -> Outcome:
         return self._outcomes.get(job.number, _NOTHING)
 
 
-def plan(steps: Sequence[Step], history: History, unavailable: Mapping[str, Finding]) -> Plan:
+def plan(
+    steps: Sequence[Step], skip: Collection[str], history: History, unavailable: Mapping[str, Finding]
+) -> Plan:
     """Only one step has jobs at a time. `unavailable` has the nodes that Slurm will not give us."""
     notes: dict[str, list[Finding]] = {}
     going = {node for step in steps for group in step.groups for node in group.nodes}
     for step in steps:
         for node in sorted(going):
-            if stop := history.stop(step.test, node):
-                notes[node] = [stop[1]]
+            stop = history.stop(step.test, node)
+            # Skipping a phase does not bring back a node that has failed it.
+            if stop and (stop.status == "fail" or step.test.phase not in skip):
+                notes[node] = [stop]
                 going.remove(node)
     busy = {node for job in history.live for node in job.group.nodes}
     work: list[Work] = []
-    for step in steps:
+    for step in (step for step in steps if step.test.phase not in skip):
         due = {node for node in going if not history.passed(step, node)}
         groups = []
         for group in step.groups:
@@ -81,10 +94,28 @@ def plan(steps: Sequence[Step], history: History, unavailable: Mapping[str, Find
         if not work and all(job.test == step.test for job in history.live):
             work = list(_work(step, groups, history))
         for node in due:
-            waiting = UNFINISHED(node, f"{node} is {'in' if node in busy else 'due for'} {step.test}")
+            waiting = UNFINISHED(
+                node, f"{node} {'has not finished' if node in busy else 'is due for'} {step.test}"
+            )
             notes.setdefault(node, []).append(unavailable.get(node, waiting))
         going -= due
     return Plan(work, notes)
+
+
+def left_out(
+    steps: Sequence[Step], skip: Collection[str], tests: Sequence[str], history: History, node: str
+) -> Iterator[Finding]:
+    """What the node has not passed, and this run will not try. `tests` has those of earlier runs too."""
+    again = "Run the same healthctl accept command"
+    skipped = [
+        step.test.phase for step in steps if step.test.phase in skip and not history.passed(step, node)
+    ]
+    if phases := ", ".join(dict.fromkeys(skipped)):
+        yield LEFT_OUT(node, f"--skip left out {phases}", action=f"{again} without --skip.")
+    unplanned = {*tests, *history.workloads(node)}.difference(step.test.name for step in steps)
+    if owed := sorted(name for name in unplanned if not history.passed(Step(workload(name), []), node)):
+        detail = f"the config that healthctl accept read lacks the workload {', '.join(owed)}"
+        yield LEFT_OUT(node, detail, action=f"{again} with a --config that has it.")
 
 
 def is_broken_off(job: Job, outcome: Outcome | None, out: Collection[str]) -> bool:
@@ -92,10 +123,13 @@ def is_broken_off(job: Job, outcome: Outcome | None, out: Collection[str]) -> bo
 
     A prolog that denies ends the whole job, and a node that dies takes a step across nodes with it.
     """
-    if not (outcome and outcome.finished):
+    if not (out and outcome):
         return bool(out)
     # If most are out, they share a cause, such as the storage.
-    return 0 < len(out) < len(job.group.nodes) / 2 and outcome.stopped.keys() >= set(out)
+    half = len(job.group.nodes) / 2
+    if not outcome.finished:
+        return len(out) <= max(half, 1)
+    return len(out) < half and outcome.stopped.keys() >= set(out)
 
 
 def rerun(jobs: Sequence[Job], nodes: Collection[str]) -> list[Job]:
@@ -125,7 +159,7 @@ def _work(step: Step, groups: list[Group], history: History) -> Iterator[Work]:
         groups = [Group("all", "all", [node for group in groups for node in group.nodes])]
     for group in groups:
         soaked = min(history.soaked(step.test, node) for node in group.nodes)
-        yield Work(step, group, step.seconds - soaked)
+        yield Work(step, group, max(step.seconds - soaked, 0.0))
 
 
 def _stop(job: Job, outcome: Outcome, node: str) -> Finding | None:
@@ -145,5 +179,5 @@ def _stop(job: Job, outcome: Outcome, node: str) -> Finding | None:
     # A soak that is longer than the partition allows goes on in another job.
     if outcome.finished or job.withdrawn or (job.ended == "TIMEOUT" and outcome.soaked_seconds):
         return None
-    said = f"; its log ends with: {job.last_words}" if job.last_words else _NO_LOG
-    return LOST(node, f"{where} ended as {job.ended} with no verdict{said}")
+    why = outcome.damage or (f"its log ends with: {job.last_words}" if job.last_words else _NO_LOG)
+    return LOST(node, f"{where} ended as {job.ended} with no verdict; {why}")

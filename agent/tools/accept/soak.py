@@ -15,9 +15,10 @@ from agent.tools.accept.jobs import stops
 from agent.tools.accept.verdict import Verdict
 from agent.tools.burnin.drift import Drift
 from agent.tools.burnin.groups import Figure
+from agent.tools.burnin.progress import say
 from agent.tools.burnin.results import Measurement, StageResult
 from agent.tools.collective.model import Conclusion
-from agent.tools.report import digests
+from agent.tools.report import collectives, digests
 from checks import Finding, counted
 from checks.compute.reasons import SLOW
 
@@ -79,6 +80,8 @@ class Soak:
         """Adds what names a node to `by_node`, and gives the rest."""
         if isinstance(network, Finding):
             return [network]
+        for node, facts in network.nodes.items():  # a GPU may have been swapped before a --retry
+            self.verdict.inventories.setdefault(node, collectives.inventory(facts))
         blamed = [blame.finding for blame in network.blames]
         for blame in network.blames:
             by_node[blame.node].append(blame.finding)
@@ -124,7 +127,7 @@ async def run(allocation: Allocation, save: Callable[[Verdict], None]) -> Verdic
         if isinstance(network, Conclusion) and all(facts.nics for facts in network.nodes.values()):
             paths = ["nics", "default"]
         verdict.summary = f"{counted(number, 'round')} in {span(elapsed)}"
-        print(time.strftime("%H:%M:%S"), f"round {number} passed, after {span(elapsed)}", flush=True)
+        say(f"round {number} passed, after {span(elapsed)}")
         if elapsed >= job.seconds and number >= _FEWEST_ROUNDS:
             verdict.soaked_seconds = elapsed + 1  # so that rounding leaves nothing owed
             break

@@ -1,12 +1,13 @@
 """Which tests an acceptance has, in which order, and on which groups of nodes."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, cast
 
 from msgspec import Struct
 
-from agent.config.schema import Spec
+from agent.config.schema import Config
 from agent.tools.burnin.groups import Group, Kind
+from agent.tools.burnin.plan import across_nodes
 from agent.tools.collective.topology import Topology
 
 Phase = Literal["nodes", "racks", "pods", "soak", "workloads"]
@@ -31,7 +32,7 @@ class Test(Struct, frozen=True):
 class Step(Struct, frozen=True):
     test: Test
     groups: list[Group]
-    seconds: float = 0.0  # how long a soak lasts, or a workload may take
+    seconds: float = 0.0  # how long a burn-in or a soak is asked to last, or a workload may take
     scopes: str = ""  # of a collective
 
     @property
@@ -44,6 +45,11 @@ class Step(Struct, frozen=True):
         return self.test.program == "collective"
 
 
+def workload(check: str) -> Test:
+    """One that is known by its name alone."""
+    return Test("workloads", "command", check)
+
+
 def groups_of(topology: Topology, nodes: Sequence[str]) -> list[Group]:
     racks = [Group("rack", rack.name, [*rack.nodes]) for rack in topology.racks]
     pods = [Group("pod", pod.name, [*pod.nodes]) for pod in topology.pods]
@@ -53,23 +59,27 @@ def groups_of(topology: Topology, nodes: Sequence[str]) -> list[Group]:
     return [*racks, *pods, Group("all", "all", [*nodes])]
 
 
-def plan(groups: Sequence[Group], specs: Sequence[Spec], soak_seconds: float) -> list[Step]:
+def plan(groups: Sequence[Group], config: Config, burnin_seconds: float, soak_seconds: float) -> list[Step]:
     def of(kind: Kind) -> list[Group]:
         return [group for group in groups if group.kind == kind] or [groups[-1]]
 
     racks, whole = of("rack"), of("all")
     several = len(racks) > 1
     return [
-        Step(Test("nodes", "burnin"), [Group("node", node, [node]) for node in whole[0].nodes]),
+        Step(
+            Test("nodes", "burnin"), [Group("node", node, [node]) for node in whole[0].nodes], burnin_seconds
+        ),
         # What looks like one rack from here may be several NVLink cliques, which only the job can see.
         Step(Test("racks", "collective"), racks, scopes="rack" if several else "rack,pod,whole"),
         Step(Test("racks", "nvloom"), racks),
         *([Step(Test("pods", "collective"), whole, scopes="pod,whole")] if several else []),
         Step(Test("soak", "soak"), whole, soak_seconds),
         *(
-            Step(Test("workloads", program, spec.name), of(spec.settings.across), spec.timeout_seconds)
-            for program in ("storage_bench", "command")
-            for spec in specs
-            if spec.type == program and spec.settings.across != "node"
+            Step(
+                Test("workloads", cast(Program, spec.type), spec.name),
+                of(spec.settings.across),
+                spec.timeout_seconds,
+            )
+            for spec in across_nodes(config)
         ),
     ]

@@ -11,9 +11,10 @@ from agent.reasons import DRAINED, QUEUED
 from agent.tasks import in_thread
 from agent.text import DRAIN_PREFIX, span
 from agent.tools.accept.folder import LOG_FILE, Folder, last_line
-from agent.tools.accept.jobs import Job, Options, Outcome, outcome_of
+from agent.tools.accept.jobs import Job, Options, Outcome
 from agent.tools.accept.planning import Work, is_broken_off
 from agent.tools.accept.queue import Listed, Queue
+from agent.tools.burnin.progress import say
 from checks import Finding
 
 P = ParamSpec("P")
@@ -35,22 +36,14 @@ async def on_disk(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -
 
 class Tracker:
     def __init__(
-        self,
-        folder: Folder,
-        queue: Queue,
-        acceptance_id: str,
-        wait: float,
-        say: Callable[[str], None],
-        *,
-        drains: bool,
+        self, folder: Folder, queue: Queue, acceptance_id: str, wait: float, *, drains: bool
     ) -> None:
         self.jobs: list[Job] = []
         self.outcomes: dict[int, Outcome] = {}
         # Left out for the rest of this run, so that a node that comes and goes cannot keep it going for ever.
         self._aside: dict[str, Finding] = {}
         self.strays: list[Listed] = []  # jobs that bear our name, and should be gone
-        self._folder, self._queue, self._wait, self._say = folder, queue, wait, say
-        self._drains = drains
+        self._folder, self._queue, self._wait, self._drains = folder, queue, wait, drains
         self._prefix = f"accept-{acceptance_id}-"
         self._out: dict[str, str] = {}  # Slurm's reason for each node that is drained or down
         self._nodes_seen = -_NODES_SECONDS
@@ -91,11 +84,14 @@ class Tracker:
         self.jobs.append(job)
         self._aside |= self._drained()
         await self.save([job])
-        job.id = await self._queue.submit(job, self._name(job), self._folder.of(job))
+        try:
+            job.id = await self._queue.submit(job, self._name(job), self._folder.of(job))
+        except SlurmError as error:
+            raise SlurmError(f"{job.test} on {compress(job.group.nodes)}: {error}") from None
         await self.save([job])
-        self._say(f"{self._title(job)}: submitted")
+        say(f"{self._title(job)}: submitted")
 
-    async def poll(self) -> None:
+    async def poll(self, *, release: bool = True) -> None:
         listed = await self._queue.listed(self._prefix)
         by_name: dict[str, list[Listed]] = {}
         for each in listed:
@@ -116,7 +112,8 @@ class Tracker:
         self.strays = [each for each in listed if not each.ended and each.id not in wanted]
         if cancel := [each.id for each in self.strays if each.state != "COMPLETING"]:
             await self._queue.cancel(cancel)
-        if held := [job for job in self.live if job.id and not (job.released or job.withdrawn)]:
+        held = [job for job in self.live if job.id and not (job.released or job.withdrawn)]
+        if held and release:
             await self._release(held, seen)
 
     async def withdraw(self, job: Job, why: str) -> None:
@@ -124,7 +121,7 @@ class Tracker:
         job.withdrawn = True
         self._since.pop(job.number, None)
         await self.save([job])
-        self._say(f"{self._title(job)}: cancelling it, since {why}")
+        say(f"{self._title(job)}: cancelling it, since {why}")
 
     async def _release(self, jobs: list[Job], seen: dict[int, Listed | None]) -> None:
         # One that is no longer held was released just before an earlier run was killed.
@@ -144,7 +141,7 @@ class Tracker:
         if seen and not job.id:
             job.id = seen.id
             await self.save([job])
-            self._say(f"{self._title(job)}: found in the queue")
+            say(f"{self._title(job)}: found in the queue")
         if not seen:
             # slurmctld may yet get to a request that timed out. If it does later still, that job is a stray.
             if job.id or not first_look:
@@ -153,7 +150,8 @@ class Tracker:
         elif seen.ended:
             await self._end(job, state)
         elif job.withdrawn or state == "COMPLETING":
-            if waited > _CANCEL_SECONDS:
+            # An epilog that tests the nodes can take longer than a cancel does.
+            if waited > (_CANCEL_SECONDS if job.withdrawn else max(_CANCEL_SECONDS, self._wait)):
                 self._set_aside(job, f"job {job.id} has been {state} for {span(waited)}, and will not end")
                 await self._end(job, state)
         elif state == "PENDING" and (out := self._out.keys() & set(job.group.nodes)):
@@ -195,7 +193,7 @@ class Tracker:
             self._aside |= self._drained()
         await self.save([job])
         if job.id:
-            self._say(f"{self._title(job)}: {_verdict(job, outcome)}")
+            say(f"{self._title(job)}: {_verdict(job, outcome)}")
 
     async def _drain(self, node: str, job: Job) -> None:
         # Someone else's reason stays. The agent would lift one of its own.
@@ -203,12 +201,12 @@ class Tracker:
             try:
                 await self._queue.drain(node, f"acceptance failed: {job.test} in {self._folder.path}")
             except SlurmError as error:
-                self._say(f"{node} failed, but could not be drained: {error}")
+                say(f"{node} failed, but could not be drained: {error}")
 
     async def _read_result(self, job: Job) -> Outcome | None:
-        if result := await on_disk(self._folder.result, job):
-            self.outcomes[job.number] = outcome_of(result, job.group.nodes)
-        return self.outcomes.get(job.number)
+        if outcome := await on_disk(self._folder.outcome, job):
+            self.outcomes[job.number] = outcome
+        return outcome
 
     def _name(self, job: Job) -> str:
         return f"{self._prefix}{job.number}"

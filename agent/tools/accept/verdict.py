@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 from agent.config.hostlist import compress
 from agent.tools.accept.jobs import stops
 from agent.tools.burnin.groups import Figure
+from agent.tools.burnin.results import Inventory
 from checks import Finding
 
 
@@ -15,6 +16,7 @@ class Verdict(Struct, kw_only=True):
     findings: list[Finding] = []
     by_node: dict[str, list[Finding]] = {}
     figures: list[Figure] = []
+    inventories: dict[str, Inventory] = {}
     soaked_seconds: float = 0.0
     skipped: bool = False
 

@@ -19,11 +19,9 @@ def judge_command(runs: Sequence[CheckRun], nodes: Sequence[str]) -> Verdict:
     """A finding is a node's if the command gives that node as its subject."""
     result = runs[-1].result
     verdict = Verdict(summary=result.summary)
-    for finding in (finding for run in runs for finding in run.result.findings):
-        if finding.subject in nodes and finding.status != "pass":
-            verdict.by_node.setdefault(finding.subject, []).append(finding)
-        else:
-            verdict.add_shared([finding])
+    found = [finding for run in runs for finding in run.result.findings]
+    verdict.add({node: [finding for finding in found if finding.subject == node] for node in nodes}, nodes)
+    verdict.add_shared([finding for finding in found if finding.subject not in nodes])
     if result.status == "skip" or runs[-1].proves_nothing:
         verdict.add_shared([NO_VERDICT(result.name, f"{result.name} did not run: {result.headline}")])
     digests = [

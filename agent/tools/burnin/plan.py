@@ -67,6 +67,16 @@ def plan(config: Config, only: Sequence[str] = (), skip: Sequence[str] = ()) -> 
     return stages
 
 
+def across_nodes(config: Config) -> list[Spec]:
+    """The checks that an acceptance runs on a group of nodes, in that order."""
+    return [
+        spec
+        for check_type in ("storage_bench", "command")
+        for spec in config.checks.values()
+        if spec.type == check_type and spec.settings.across != "node"
+    ]
+
+
 def _named(spec: Spec) -> Spec:
     return structs.replace(spec, named=True) if spec.check.active else spec
 
@@ -122,11 +132,11 @@ def _ib_loopback(config: Config) -> Stage:
 
 def _workloads(config: Config) -> list[Stage]:
     taken = {BEFORE, *LOADS, AFTER} - {_COMPUTE}
+    across = {spec.name for spec in across_nodes(config)}
     return [
         Stage(f"site_{spec.name}" if spec.name in taken else spec.name, [spec], True)
         for spec in config.checks.values()
-        if spec.check.active and spec.type not in LOADS
-        if not (spec.type == "command" and spec.settings.across != "node")  # an acceptance runs those
+        if spec.check.active and spec.type not in LOADS and spec.name not in across
     ]
 
 

@@ -14,6 +14,11 @@ from agent.tools.burnin.plan import Stage
 from agent.tools.burnin.results import StageResult
 
 
+def say(text: str) -> None:
+    with contextlib.suppress(OSError):  # a lost terminal must not cost hours of testing
+        print(time.strftime("%H:%M:%S"), printable(text), file=sys.stderr, flush=True)
+
+
 class ProgressDisplay:
     """`rounds` is None where a duration decides how many there are."""
 
@@ -29,7 +34,7 @@ class ProgressDisplay:
         of_rounds = f"round {number}{total}, " if self._rounds != 1 else ""
         self._title = f"[{of_rounds}{self._names.index(stage.name) + 1}/{len(self._names)}] {stage.name}"
         if self._as_json or not display.on_terminal():
-            self.say(f"{self._title}: started")
+            say(f"{self._title}: started")
         with display.Watch(as_json=self._as_json) as watch:
             watch({"checks": [self._title]})
             self._watch = watch
@@ -43,8 +48,4 @@ class ProgressDisplay:
             self._watch({"progress": [structs.asdict(progress) | {"check": self._title}]})
 
     def finished(self, result: StageResult) -> None:
-        self.say(f"{self._title}: {result.status.upper()} in {span(result.duration_seconds)}")
-
-    def say(self, text: str) -> None:
-        with contextlib.suppress(OSError):  # a lost terminal must not cost hours of testing
-            print(time.strftime("%H:%M:%S"), printable(text), file=sys.stderr, flush=True)
+        say(f"{self._title}: {result.status.upper()} in {span(result.duration_seconds)}")

@@ -81,6 +81,7 @@ class NodeResult(Struct, frozen=True, kw_only=True):
     not_covered: list[str]
     for_seconds: float | None = None
     inventory: Inventory = Inventory()
+    across: list[str] = []  # the checks in the node's config that an acceptance runs on a group
 
 
 def conclude(

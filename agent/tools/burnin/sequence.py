@@ -30,16 +30,9 @@ from agent.tools import client
 from agent.tools.burnin import inventory
 from agent.tools.burnin.drift import Drift
 from agent.tools.burnin.folder import Folder
-from agent.tools.burnin.plan import AFTER, BEFORE, Stage
-from agent.tools.burnin.progress import ProgressDisplay
-from agent.tools.burnin.results import (
-    CheckRun,
-    Dropped,
-    Inventory,
-    NodeResult,
-    conclude,
-    sightings,
-)
+from agent.tools.burnin.plan import AFTER, BEFORE, Stage, across_nodes
+from agent.tools.burnin.progress import ProgressDisplay, say
+from agent.tools.burnin.results import CheckRun, Dropped, Inventory, NodeResult, conclude, sightings
 from agent.tools.burnin.thinning import thin
 from checks import ProbeError
 from checks.contract.findings import worst
@@ -225,7 +218,7 @@ class BurnIn:
         ):
             if time.monotonic() > deadline:
                 self._stuck |= left
-                self._progress.say(f"a process of {', '.join(sorted(left))} will not end")
+                say(f"a process of {', '.join(sorted(left))} will not end")
             await asyncio.sleep(0.1)
 
     def _result(self, stopped: str, finished_at: str | None = None) -> NodeResult:
@@ -254,6 +247,7 @@ class BurnIn:
             rounds=self._rounds_due,
             for_seconds=order.seconds,
             inventory=self._inventory,
+            across=[spec.name for spec in across_nodes(self._node.config)],
             status=worst(stage.status for stage in stages),
             stages=stages,
             not_covered=sorted({*results.report(found, self._id).not_covered, *unjudged} - {AFTER}),

@@ -42,7 +42,7 @@ def show_node(result: NodeResult) -> None:
     else:
         width = max(len(stage.name) for stage in stages)
         for stage in stages:
-            details = [line for f in stage.findings for line in finding_lines(f)]
+            details = [line for f in stage.findings for line in _finding_lines(f)]
             for index, line in enumerate([*details, *filter(None, [stage.summary])] or [""]):
                 head = "" if index else f"{stage.status.upper():5}  {stage.name}"
                 print(f"{head:{width + 7}}  {printable(line)}".rstrip())
@@ -59,5 +59,5 @@ def show_node(result: NodeResult) -> None:
     lines.show([(note, "dim")] for note in notes if note)
 
 
-def finding_lines(finding: Finding) -> list[str]:
+def _finding_lines(finding: Finding) -> list[str]:
     return [str(finding)] if finding.status == "pass" else [str(finding), f"-> {finding.action}"]

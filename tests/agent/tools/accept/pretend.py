@@ -24,6 +24,7 @@ RACKS = topology.parse(
 )
 WORKLOAD = {"type": "command", "command": ["train"], "active": True, "across": "rack"}
 CONFIG = build_config([("test", {"agent": {"autodetect": False}, "checks": {"training": WORKLOAD}})], None)
+NO_WORKLOAD = build_config([("test", {"agent": {"autodetect": False}})], None)
 FAULT = SLOWED("gpu", "it is slow")
 
 
@@ -48,13 +49,14 @@ class Cluster:
         self.script = lambda job, folder: None
         self.around_call = lambda name: None  # before and after each takes effect
         self.unkillable = False
+        self.burn_in_fault, self.across = FAULT, []
 
-    def accept(self, cancel=False, **order):
+    def accept(self, cancel=False, config=CONFIG, **order):
         """Why each node is not through, as reasons."""
         (self.folder.path / "jobs").mkdir(exist_ok=True)
         order = Order(nodes=NODES, folder=self.folder.path, **{"soak_seconds": 100} | order)
         self.acceptance = self.folder.open(NODES, steps.groups_of(topology.arrange(NODES, {}, RACKS), NODES))
-        driver = Driver(self.folder, self.acceptance, self, CONFIG, order)
+        driver = Driver(self.folder, self.acceptance, self, config, order)
         asyncio.run(driver.cancel() if cancel else driver.run())
         return {node: " ".join(f.reason for f in found) for node, found in self.acceptance.notes.items()}
 
@@ -110,9 +112,9 @@ class Cluster:
         bad = [fault] * (fault in nodes)
         if job.test.program == "burnin":
             status = "fail" if bad else "pass"
-            stage = StageResult("dcgm", status, True, True, 1.0, "", [FAULT] * len(bad), [])
+            stage = StageResult("dcgm", status, True, True, 1.0, "", [self.burn_in_fault] * len(bad), [])
             times = {"started_at": "then", "started": 1.0, "finished_at": "now", "stopped": ""}
-            rest = {"run_id": "1", "job": None, "rounds": 1, "not_covered": []}
+            rest = {"run_id": "1", "job": None, "rounds": 1, "not_covered": [], "across": self.across}
             (folder / "run").mkdir()
             write(
                 folder / "run/burnin.json",

@@ -10,6 +10,7 @@ import pytest
 from agent import cli
 from agent.errors import UsageError
 from agent.tools.accept import steps
+from agent.tools.accept.folder import write
 from agent.tools.accept.jobs import Job, Options
 from agent.tools.accept.queue import script
 from agent.tools.burnin.groups import Group
@@ -51,7 +52,7 @@ def test_bad_arguments_are_refused_before_slurm_is_asked(arguments, message, tmp
 def test_a_user_who_is_not_root_has_the_burn_in_run_through_sudo_with_its_job_and_options(
     tmp_path, monkeypatch
 ):
-    (sudo := tmp_path / "sudo").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (sudo := tmp_path / "sudo").write_text('#!/bin/sh\nprintf "%s\\n" "$(umask)" "$@"\n')
     sudo.chmod(0o755)
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -61,11 +62,11 @@ def test_a_user_who_is_not_root_has_the_burn_in_run_through_sudo_with_its_job_an
         number=1, test=steps.Test("nodes", "burnin"), group=Group("node", "n1", ["n1"]), options=options
     )
     ran = subprocess.check_output(
-        ["/bin/sh", "-c", script(job, Path("/a $b"))], env={"SLURM_JOB_ID": "7"}, text=True
+        ["/bin/sh", "-c", script(job, Path("/a $b"))], env={"SLURM_JOB_ID": "7"}, text=True, umask=0o077
     )
     assert (
         "|".join(ran.splitlines())
-        == "-n|/opt/my tools/healthctl|burnin|--for|1h|--node|n1|--output|/a $b|--job|7"
+        == "0022|-n|/opt/my tools/healthctl|burnin|--for|1h|--node|n1|--output|/a $b|--job|7"
     )
 
 
@@ -74,7 +75,7 @@ def test_one_run_at_a_time_which_leaves_its_job_when_stopped_and_cancels_it_when
         node.write(f"slurm/{name}", f"#!/bin/sh\n{body}\n").chmod(0o755)
     slurm, folder = node.write("slurm/queue", "").parent, node.root / "new racks"
     node.env |= {"PATH": f"{slurm}:{os.environ['PATH']}", "SLURM": str(slurm)}
-    command = ["accept", "n[1-2]", f"--output={folder}", "--sbatch=-p new --time=90"]
+    command = ["accept", "n[1-2]", f"--output={folder}", "--sbatch=-p new --time=90", "--burnin=--for 10h"]
     with subprocess.Popen([HEALTHCTL, *command], env=node.env, stderr=subprocess.PIPE, text=True) as first:
         try:
             eventually(
@@ -86,8 +87,17 @@ def test_one_run_at_a_time_which_leaves_its_job_when_stopped_and_cancels_it_when
         assert "left in Slurm: 1 job" in first.stderr.read()
     assert (first.returncode, second.returncode, f"pid {first.pid}" in second.stderr) == (130, 3, True)
     words = (slurm / "sbatch.args").read_text().splitlines()
-    assert words.index("--time=480") < words.index("--time=90") < words.index("--nodelist=n1")
+    assert words.index("--time=1080") < words.index("--time=90") < words.index("--nodelist=n1")
     assert words.count("--hold") == 1
     report = node.healthctl("report", folder)
     assert (report.returncode, "n2 drained or down: bad PSU" in report.stdout) == (3, True), report.stdout
     assert (node.healthctl(*command, "--cancel").returncode, (slurm / "queue").read_text()) == (0, "")
+
+
+def test_a_floor_for_nvloom_is_an_error_where_nvloom_is_not_installed(node):
+    (srun := node.write("slurm/srun", "#!/bin/sh\n")).chmod(0o755)
+    node.env["PATH"] = f"{srun.parent}:{os.environ['PATH']}"
+    test, rack = steps.Test("racks", "nvloom"), Group("rack", "r1", ["n1", "n2"])
+    write(node.root / "job.json", Job(number=1, test=test, group=rack, options=Options(nvloom_floor=700)))
+    done = node.healthctl("accept", "--in-job", node.root)
+    assert (done.returncode, "nvloom_cli is not installed" in done.stdout) == (3, True), done.stderr

@@ -7,7 +7,8 @@ import pytest
 from agent.errors import SlurmError, UsageError
 from agent.reasons import LOST
 from agent.tools.accept import driver, tracking
-from tests.agent.tools.accept.pretend import NODES, Cluster, KilledError, leave
+from checks.storage_bench import SLOW_READ
+from tests.agent.tools.accept.pretend import NO_WORKLOAD, NODES, Cluster, KilledError, leave
 
 ALL = "".join(NODES)
 EVERY_JOB = [
@@ -199,7 +200,7 @@ def test_it_gives_up_on_a_controller_that_is_silent_or_refuses(cluster, call):
             raise SlurmError("invalid partition")
 
     cluster.around_call = refuse
-    with pytest.raises(SlurmError, match="invalid partition"):
+    with pytest.raises(SlurmError, match="burnin on n1: " * (call == "sbatch") + "invalid partition"):
         cluster.accept(wait=0.01 if call == "squeue" else 3600)
     assert {note.reason for [note] in cluster.acceptance.notes.values()} == {"UNFINISHED"}
     cluster.around_call = lambda name: None
@@ -223,3 +224,103 @@ def test_cancel_succeeds_only_once_the_job_is_gone_and_the_soak_then_resumes(clu
     cluster.entries["11"].state, cluster.script = "CANCELLED", lambda job, folder: None
     cluster.accept(cancel=True)
     assert (cluster.accept(), soaks(cluster)) == ({}, [(6, 100), (6, 75)])
+
+
+def stop_when(cluster, phase, state, **left):
+    """Kill the command as it first looks at a running job of that phase."""
+
+    def kill(job, folder):
+        if job.test.phase == phase:
+            leave(job, folder, 60, **left)
+            cluster.script = lambda job, folder: state
+            raise KilledError
+
+    cluster.script = kill
+    with pytest.raises(KilledError):
+        cluster.accept()
+
+
+def test_a_burn_in_that_fails_for_the_shared_storage_blames_and_drains_no_node(cluster):
+    cluster.faults["nodes"], cluster.burn_in_fault = "n5", SLOW_READ("/vast", "it is slow")
+    assert (cluster.accept(drain=True), cluster.drained) == ({"n5": "STOPPED"}, {})
+    cluster.faults = {}
+    assert cluster.accept(retry=True) == {}
+
+
+@pytest.mark.parametrize(("fault", "soaked"), [("n5", 5), ("group", 6)])
+def test_skipping_a_phase_later_lets_unproven_nodes_go_on_but_none_that_failed_it(cluster, fault, soaked):
+    cluster.faults["racks"] = fault
+    cluster.accept(skip=["soak", "workloads"])
+    cluster.accept(skip=["racks"])
+    assert soaks(cluster) == [(soaked, 100)]
+
+
+@pytest.mark.parametrize("known_from", ["the nodes", "an earlier run"])
+def test_a_workload_that_the_commands_config_lacks_is_not_green(cluster, known_from):
+    if known_from == "the nodes":
+        cluster.across = ["training"]
+    else:
+        cluster.accept(skip=["workloads"])
+    assert cluster.accept(config=NO_WORKLOAD) == dict.fromkeys(NODES, "LEFT_OUT")
+    assert "training" in cluster.acceptance.notes["n1"][0].detail
+    assert (cluster.accept(), cluster.accept(config=NO_WORKLOAD)) == ({}, {})
+
+
+def test_a_soak_that_is_shortened_after_a_cancel_still_has_to_end_well(cluster):
+    stop_when(cluster, "soak", "RUNNING", finished_at=None)
+    notes = cluster.acceptance.notes
+    cluster.accept(cancel=True, soak_seconds=50, config=NO_WORKLOAD)
+    assert cluster.folder.open(NODES, []).notes == notes
+    cluster.script = lambda job, folder: None
+    assert (cluster.accept(soak_seconds=50), soaks(cluster)) == ({}, [(6, 100), (6, 0)])
+
+
+def test_cancel_does_not_forgive_a_failure_that_came_while_the_command_was_stopped(cluster):
+    stop_when(cluster, "soak", "FAILED", findings=[LOST("all", "wrong data, once")])
+    cluster.accept(cancel=True)
+    cluster.script = lambda job, folder: None
+    assert cluster.accept() == dict.fromkeys(NODES, "STOPPED")
+
+
+def test_nodes_that_all_go_out_in_the_soak_need_no_repair_and_keep_their_time(cluster):
+    stop_when(cluster, "soak", "FAILED", finished_at=None)
+    cluster.drained = dict.fromkeys(NODES, "hc: VAST_NOT_READY")
+    assert cluster.accept() == dict.fromkeys(NODES, "LOST")
+    cluster.drained, cluster.script = {}, lambda job, folder: None
+    assert (cluster.accept(retry=True), soaks(cluster)) == ({}, [(6, 100), (6, 40)])
+
+
+def test_a_slow_epilog_is_waited_for(cluster, monkeypatch):
+    monkeypatch.setattr(tracking, "_CANCEL_SECONDS", 0)
+    looks = []
+
+    def epilog(name):
+        if name == "squeue" and (entry := cluster.entries.get("7")) and entry.state == "COMPLETING":
+            looks.append(name)
+            entry.state = "COMPLETING" if len(looks) < 4 else "COMPLETED"
+
+    cluster.script = lambda job, folder: job.number == 7 and cluster.finish(job, folder) and "COMPLETING"
+    cluster.around_call = epilog
+    assert (cluster.accept(), len(looks)) == ({}, 4)
+
+
+def test_a_damaged_result_is_named_and_holds_up_no_other_node(cluster):
+    def cut_short(job, folder):
+        if job.group.nodes == ["n2"]:
+            cluster.finish(job, folder)
+            os.truncate(folder / "run/burnin.json", 100)
+            return "COMPLETED"
+        return None
+
+    cluster.script = cut_short
+    assert cluster.accept() == {"n2": "LOST"}
+    assert "cannot read" in cluster.acceptance.notes["n2"][0].detail
+
+
+def test_a_collectives_job_that_was_killed_between_its_two_files_is_lost_as_the_report_shows_it(cluster):
+    def kill(job, folder):
+        if job.test.phase == "pods":
+            leave(job, folder, 0, finished_at=None)
+
+    cluster.script = kill
+    assert cluster.accept() == dict.fromkeys(NODES, "LOST")

@@ -1,6 +1,7 @@
 """The soak's rounds, and workloads across nodes."""
 
 import pytest
+from msgspec import structs
 
 from agent.engine.results import Result
 from agent.reasons import LOST
@@ -8,7 +9,7 @@ from agent.tools.accept.allocation import Answers
 from agent.tools.accept.soak import Soak
 from agent.tools.accept.workloads import judge_command, judge_storage
 from agent.tools.burnin.results import CheckRun, Measurement
-from agent.tools.collective.model import Blame, Conclusion, Figure, Row
+from agent.tools.collective.model import Blame, Conclusion, Figure, Gpu, NodeFacts, Row
 from checks import TIMEOUT, storage_bench
 from checks.command import CRITICAL
 from checks.compute.reasons import SLOW
@@ -102,6 +103,12 @@ def test_a_digest_that_differs_between_like_nodes_stops_the_first_round():
     assert soak.verdict.by_node["n3"][0].detail.startswith("in round 1, digest 000000000008")
 
 
+def test_a_soak_records_its_gpus_so_that_a_report_sees_a_swap():
+    soak, facts = Soak(NODES), {"n1": NodeFacts(gpus=(Gpu("0008:06:00.0", serial="165"),))}
+    soak.see(1, COMPUTED, structs.replace(network(), nodes=facts), PASSIVE)
+    assert [part.serial for part in soak.verdict.inventories["n1"].parts] == ["165"]
+
+
 @pytest.mark.parametrize(
     ("runs", "expected"),
     [
@@ -109,6 +116,7 @@ def test_a_digest_that_differs_between_like_nodes_stops_the_first_round():
         ([run(command_digest=1), run(command_digest=2)], {"group": "fail DIGEST_CHANGED"}),
         ([run(BROKEN)], {"group": "fail CRITICAL"}),
         ([run(CRITICAL("n2", "its loss is NaN"))], {"n2": "fail CRITICAL"}),
+        ([run(*(CRITICAL(node, "no data set") for node in NODES))], {"group": "fail CRITICAL"}),
         ([run(status="skip")], {"group": "error NO_VERDICT"}),
         ([run(TIMEOUT("", "slow", status="warn"))], {"group": "warn TIMEOUT error NO_VERDICT"}),
     ],

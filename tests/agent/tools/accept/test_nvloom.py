@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from agent.tools.accept.allocation import complaint
@@ -32,6 +34,14 @@ def said(verdict):
         (HEAD + case(TO_RACK) + case(BISECT, SOUND), None, {"rack": ["warn NO_RESULT"]}),
         (HEAD + case("rack_to_rack_unidir", [0]), None, {"rack": ["error NO_RESULT"]}),
         (HEAD + case(TO_RACK, SOUND) + f"Running {BISECT}\n", None, {"rack": ["error NO_RESULT"]}),
+        (HEAD + case(TO_RACK, slow(*range(7), rate=0)), None, {"rack": ["fail SLOW"]}),
+        (HEAD + case(TO_RACK, [0] * 12), 700, {"rack": ["error NO_RESULT"]}),
+        (HEAD + case(TO_RACK, slow(3, 7, 11)), 700, {"rack": ["fail SLOW"]}),
+        (HEAD + case(TO_RACK, slow(3, rate=math.nan)), 700, {"rack": ["error NO_RESULT"]}),
+        (HEAD + case(TO_RACK, slow(3)).replace("\t", " "), None, {"rack": ["error NO_RESULT"]}),
+        (HEAD + case("pairwise_device_to_device", slow(3)), 700, {"rack": ["error NO_RESULT"]}),
+        ((HEAD + case(TO_RACK, slow(10))).replace("\n", "\r\n"), 700, {"n3": ["fail SLOW"]}),
+        (head(NODES) + case(TO_RACK, SOUND[:3]), None, {"rack": ["error NO_RESULT"]}),
         (HEAD, None, {"rack": ["error NO_RESULT"]}),
         ("", None, {"rack": ["error NO_RESULT"]}),
         (head(["n1", "n2"]) + case(TO_RACK, SOUND[:2]), None, {"rack": ["error NO_RESULT"]}),
@@ -40,11 +50,11 @@ def said(verdict):
     ids=lambda value: "" if isinstance(value, str) else None,
 )
 def test_what_an_exit_code_of_zero_can_hide(stdout, floor, expected):
-    assert said(judge(stdout, "", "", NODES, floor)) == expected
+    assert said(judge(stdout, "", "", NODES, 12, floor)) == expected
 
 
 def test_a_slow_gpu_is_named_with_its_figure():
-    verdict = judge(HEAD + case(TO_RACK, slow(10)), "", "", NODES, 700)
+    verdict = judge(HEAD + case(TO_RACK, slow(10)), "", "", NODES, 12, 700)
     assert verdict.by_node["n3"][0].detail.startswith("GPU 2 of n3, NVIDIA GB200 (00000008:01:00): 400 GB/s")
     assert [(each.name, each.value, each.unit) for each in verdict.figures] == [(TO_RACK, 400, "GB/s")]
 
@@ -52,7 +62,7 @@ def test_a_slow_gpu_is_named_with_its_figure():
 def test_wrong_data_fails_the_rack_and_any_other_crash_is_an_error():
     def ended(stderr):
         stderr += "srun: error: n2: task 5: Exited with exit code 1\n"
-        return judge(HEAD, stderr, complaint(Outcome("done", exit_code=1, stderr=stderr)), NODES, None)
+        return judge(HEAD, stderr, complaint(Outcome("done", exit_code=1, stderr=stderr)), NODES, 12, None)
 
     assert said(ended(wrong_data("n2", 1))) == {"rack": ["fail WRONG_DATA"]}
     [finding] = ended("MPI_Init failed\n").findings

@@ -101,9 +101,10 @@ def commands(*loads):
 
 
 def test_for_repeats_whole_rounds_until_the_time_has_passed(node):
-    node.configure(commands("first", "second"))
+    node.configure(commands("first", "second", "training") + 'across = "rack"')
     done = burn_in(node, "--for", "1.1s")
     result = saved(node)
+    assert result["across"] == ["training"]
     assert (done.returncode, result["for_seconds"], "[round 1, 2/4] first" in done.stderr) == (0, 1.1, True)
     assert [len(stage["runs"]) for stage in result["stages"] if stage["required"]] == [result["rounds"]] * 4
 
