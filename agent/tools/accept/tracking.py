@@ -212,7 +212,8 @@ class Tracker:
         return f"{self._prefix}{job.number}"
 
     def _title(self, job: Job) -> str:
-        return f"[{job.test.phase}] {job.test.name} on {compress(job.group.nodes)}, job {job.id}"
+        known = f", job {job.id}" if job.id else ""
+        return f"[{job.test.phase}] {job.test.name} on {compress(job.group.nodes)}{known}"
 
 
 def _verdict(job: Job, outcome: Outcome | None) -> str:

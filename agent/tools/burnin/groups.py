@@ -1,8 +1,8 @@
 """What an acceptance leaves beside its nodes' burn-ins: its racks and pods, and their results."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from agent.tools.burnin.results import Inventory
 from checks import Finding, Status
@@ -49,6 +49,6 @@ class Acceptance(Struct, kw_only=True):
     schema: Literal[1] = 1
     id: str
     nodes: list[str]
-    groups: list[Group]  # racks, then pods, then the whole
+    groups: Annotated[list[Group], Meta(min_length=1)]  # racks, then pods, then the whole
     tests: list[str] = []  # those across nodes that each node must have a result of
     notes: dict[str, list[Finding]] = {}  # why a node is not through yet

@@ -149,9 +149,7 @@ class _Reader:
         name = os.path.basename(place)
         node = named[1] if (named := _FOLDER.fullmatch(name)) else name
         why = getattr(error, "strerror", None) or error
-        action = (
-            "Make it readable. If it is damaged or missing, move its folder away and run that test again."
-        )
+        action = "Make it readable, or restore it. Or else move that result away, and run its test again."
         finding = NO_REPORT(node, f"cannot read {what}: {why}", action=action)
         self.found.problems.setdefault(node, []).append(finding)
 

@@ -324,3 +324,9 @@ def test_a_collectives_job_that_was_killed_between_its_two_files_is_lost_as_the_
 
     cluster.script = kill
     assert cluster.accept() == dict.fromkeys(NODES, "LOST")
+
+
+def test_an_acceptance_file_that_has_lost_its_groups_is_refused(cluster):
+    cluster.folder.save(cluster.folder.open(NODES, []))
+    with pytest.raises(UsageError, match=r"cannot read .*acceptance\.json.*groups"):
+        cluster.accept()
