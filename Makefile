@@ -72,8 +72,10 @@ lock: $(VENV)/.locking  ## Pin what goes into a package, and what builds it
 clean:
 	rm -rf .venv* .lab build dist .*_cache .hypothesis
 
+# A venv of too old a Python, or one without pip, would count as made and fail every later try.
 $(BIN)/python $(PACKAGE_VENV)/bin/python:
-	$(PYTHON) -m venv $(@:/bin/python=)
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 10) and sys.exit("This needs Python 3.10 or later. Name one, as in PYTHON=python3.11.")'
+	$(PYTHON) -m venv $(@:/bin/python=) || { rm -f $@; exit 1; }
 
 $(PACKAGE_VENV)/.locked: $(wildcard packaging/lock/*.txt) | $(PACKAGE_VENV)/bin/python
 	$(PACKAGE_VENV)/bin/pip install -q --no-compile --no-deps --only-binary :all: --require-hashes $(^:%=-r %)
