@@ -153,7 +153,7 @@ def _judge_figures(settings: Settings, values: list[nagios.Value], stdout: str, 
     missing = []
     for label, floor in settings.floors.items():
         if (lowest := workload.lowest(values, label)) is None:
-            missing.append(f"figure {label}")
+            missing.append(f"usable figure {label}")
         elif lowest.number < floor:
             detail = f"{label} is {lowest.number:g}{lowest.unit}, below its floor of {floor:g}"
             action = settings.action or BELOW_FLOOR.action

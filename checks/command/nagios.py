@@ -37,14 +37,18 @@ class Value(Struct, frozen=True):
 
 
 def parse(stdout: str) -> tuple[str, list[Value]]:
-    """The status line and the performance data. An item that is malformed or undetermined is left out."""
+    """The status line and the performance data. A value that is malformed or undetermined is NaN."""
     first, _, rest = stdout.strip().partition("\n")
     message, _, data = first.partition("|")
     values = []
     for item in _ITEM.finditer(f"{data} {rest.partition('|')[2]}"):
-        if number := _NUMBER.fullmatch((item[3] or "").partition(";")[0][:64]):
-            label = item[2] or item[1].replace("''", "'")
+        if item[3] is None:
+            continue
+        label = item[2] or item[1].replace("''", "'")
+        if number := _NUMBER.fullmatch(item[3].partition(";")[0][:64]):
             values.append(Value(label, float(number[1].replace(",", ".")), number[2]))
+        else:
+            values.append(Value(label, math.nan))
     return message.strip()[:1000], values
 
 

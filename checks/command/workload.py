@@ -19,8 +19,10 @@ _DIGEST = re.compile(r'(?:(?<!\S)digest=|"digest" *: *"?)([^\s",;}]+)')
 
 
 def lowest(values: Iterable[Value], label: str) -> Value | None:
-    """Each rank may print the figure."""
-    printed = [value for value in values if value.label == label and math.isfinite(value.number)]
+    """Each rank may print the figure. None if any of them has no finite number."""
+    printed = [value for value in values if value.label == label]
+    if not all(math.isfinite(value.number) for value in printed):
+        return None
     return min(printed, key=lambda value: value.number, default=None)
 
 
