@@ -66,7 +66,11 @@ scontrol show topology >"$BURNIN_RESULTS/topology.conf" 2>/dev/null # it gives t
 # shellcheck disable=SC2016 # expanded on each node
 on_each_node='
     trap : INT TERM
-    sudo=; [ "$(id -u)" = 0 ] || sudo="sudo -n"
+    sudo=
+    if [ "$(id -u)" != 0 ]; then
+        sudo="sudo -n"
+        umask 022 # sudo keeps it, and the user must be able to read the results
+    fi
     $sudo "$HEALTHCTL_BIN" burnin --job "$SLURM_JOB_ID" --node "$SLURMD_NODENAME" --output "$BURNIN_RESULTS" "$@"
     if [ $? = 2 ] && [ "$BURNIN_DRAIN" = 1 ]; then
         case $(sinfo --noheader --Node --nodes="$SLURMD_NODENAME" --format=%E | head -n 1) in
