@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import logging
+import signal
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
@@ -31,6 +32,12 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("internal error", exc_info=error)
+
+
+def cancel_on_hangup() -> None:
+    """Let a closed terminal end the current task in order, as Ctrl-C does. Under nohup it runs on."""
+    if (task := asyncio.current_task()) and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, task.cancel)
 
 
 async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

@@ -12,10 +12,11 @@ from agent.config.schema import SlurmTable
 from agent.reasons import LOST
 from agent.tasks import in_thread
 from agent.tools.accept.jobs import Job, stops
-from agent.tools.accept.queue import as_root, healthctl
+from agent.tools.accept.queue import as_root
 from agent.tools.burnin.results import CheckRun
 from agent.tools.collective.model import Conclusion
 from agent.tools.collective.steps import Srun, allow_many_steps
+from agent.tools.executable import healthctl
 from checks import Finding, Outcome
 from checks.contract.judging import encode
 from decoding import decode
@@ -47,7 +48,7 @@ class Allocation:
     async def on_each_node(self, task: Task, label: str, timeout: float) -> Answers:
         """A step for each, so that a node that is down holds up no other. What does not pass is kept."""
         answers = Answers()
-        command = [*as_root(), healthctl(), "accept", "--on-node", encode(task).decode()]
+        command = [*as_root(), *healthctl(), "accept", "--on-node", encode(task).decode()]
 
         async def ask(number: int, node: str) -> None:
             await asyncio.sleep(number * _LAUNCH_GAP_SECONDS)
@@ -72,7 +73,7 @@ class Allocation:
         settings = [each for each in options.settings if each.partition("=")[0].strip() != unfit]
         outcome = await self.execute(
             [
-                *(healthctl(), "collective", "--json", f"--logs={self.folder / 'ranks'}", *arguments),
+                *(*healthctl(), "collective", "--json", f"--logs={self.folder / 'ranks'}", *arguments),
                 *(f"--set={setting}" for setting in settings),
                 *([f"--topology={options.topology}"] if options.topology else []),
                 *([f"--config={options.config}"] if options.config else []),

@@ -3,7 +3,6 @@
 import math
 import os
 import shlex
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from agent.state.standing import NodeState
 from agent.text import one_line
 from agent.tools.accept.folder import LOG_FILE
 from agent.tools.accept.jobs import Job
+from agent.tools.executable import healthctl
 
 _ENDED = frozenset(
     {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
@@ -39,14 +39,6 @@ class Listed(Struct, frozen=True):
         return self.state in _ENDED
 
 
-def healthctl() -> str:
-    """Its path on the nodes."""
-    own = Path(sys.argv[0])
-    return os.environ.get("HEALTHCTL_BIN") or (
-        str(own.absolute()) if own.name == "healthctl" else "healthctl"
-    )
-
-
 def as_root() -> list[str]:
     return ["sudo", "-n"] if os.geteuid() else []
 
@@ -57,9 +49,9 @@ def script(job: Job, folder: Path) -> str:
         if as_root():  # sudo keeps the user's umask, which could hide root's results from that user
             start = "umask 022; exec"
         own = ["burnin", *job.options.burnin, "--node", job.group.name, "--output", str(folder)]
-        command = f'{shlex.join([*as_root(), healthctl(), *own])} --job "$SLURM_JOB_ID"'
+        command = f'{shlex.join([*as_root(), *healthctl(), *own])} --job "$SLURM_JOB_ID"'
     else:
-        command = shlex.join([healthctl(), "accept", "--in-job", str(folder)])
+        command = shlex.join([*healthctl(), "accept", "--in-job", str(folder)])
     # sbatch hands on its own environment, in which PATH may be only `bin_dir`.
     path = shlex.quote(os.environ.get("PATH", os.defpath))
     return f'export PATH={path}:"$PATH"; unset SLURM_TIME_FORMAT; {start} {command}'

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import math
 import os
-import signal
 import time
 from collections.abc import AsyncIterator
 
@@ -24,7 +23,7 @@ from agent.gates import burnin_lease
 from agent.state import keys
 from agent.state.overrides import Overrides
 from agent.state.store import Store
-from agent.tasks import in_thread
+from agent.tasks import cancel_on_hangup, in_thread
 from agent.text import span
 from agent.tools import client
 from agent.tools.burnin import inventory
@@ -88,8 +87,7 @@ class BurnIn:
         # Before the lease too: even a moment under it could turn a job's prolog away and drain the node.
         if why := await self._obstacle():
             raise UsageError(f"a burn-in needs an idle node, but {why}")
-        if (task := asyncio.current_task()) and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, task.cancel)
+        cancel_on_hangup()
         async with self._lease():
             await self._folder.create()
             try:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import re
-import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from agent.config import hostlist, secrets
 from agent.drain import slurm
 from agent.engine.node import Node
 from agent.errors import UsageError
-from agent.tasks import in_thread
+from agent.tasks import cancel_on_hangup, in_thread
 from agent.text import printable
 from agent.tools.collective import paths, topology, views
 from agent.tools.collective.conclusion import conclude
@@ -66,8 +65,7 @@ class Rounds:
         srun = Srun(self._node.config.slurm, order.job, gpus)
         self._nodes = Nodes(srun, order.settings, beside_load=order.options.beside_load)
         described = order.topology or await self._slurms_topology()
-        if (task := asyncio.current_task()) and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, task.cancel)
+        cancel_on_hangup()
         try:
             _say(f"starting on {counted(len(names), 'node')}: {hostlist.compress(names)}")
             self._facts = await self._nodes.gather_facts(names)

@@ -6,7 +6,6 @@ import os
 import re
 import resource
 import shutil
-import sys
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Mapping
 from typing import TypeVar
@@ -17,6 +16,7 @@ from agent.drain import slurm
 from agent.errors import UsageError
 from agent.text import EXIT_CODES
 from agent.tools.collective import messages as m
+from agent.tools.executable import healthctl
 
 R = TypeVar("R", bound=m.Message)
 
@@ -66,7 +66,7 @@ class Srun:
         gres = [f"--gres=gpu:{count}"] if (count := self._gpus.get(node)) else []
         # In a session of its own: srun would take the terminal's Ctrl-C as a request for its status.
         return await asyncio.create_subprocess_exec(
-            *(*self.command, f"--nodelist={node}", *gres, *_healthctl(), "collective", "--node-side"),
+            *(*self.command, f"--nodelist={node}", *gres, *healthctl(), "collective", "--node-side"),
             env=self.env,
             stdin=PIPE,
             stdout=PIPE,
@@ -81,12 +81,6 @@ def allow_many_steps() -> None:
     with contextlib.suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
-def _healthctl() -> list[str]:
-    if named := os.environ.get("HEALTHCTL_BIN"):
-        return [named]
-    return [sys.executable, "-m", "agent"] if sys.argv[0].endswith(".py") else [os.path.abspath(sys.argv[0])]
 
 
 class Step:
