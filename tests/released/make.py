@@ -26,7 +26,7 @@ hostname gpu001
 ip link set lo up
 mount -t tmpfs -o mode=755 srv /srv
 mkdir /srv/healthctl && cd /srv/healthctl
-cp -r "$checkout/agent" "$checkout/checks" "$checkout/config" "$checkout/systemd" "$repository/tests" .
+cp -r "$checkout"/* . && rm -rf tests && cp -r "$repository/tests" .
 exec env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin PYTHONPATH="$PWD" "$python" -m tests.released.make --inside "$@"
 """
 

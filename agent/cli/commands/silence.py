@@ -5,7 +5,7 @@ still denies jobs.
 
 Examples:
     # Accept one known error on one GPU for two hours
-    healthctl silence xid --reason 119 --subject 0009:06:00.0 --for 2h
+    healthctl silence xid --reason 119 --subject 0009:06:00.0 --for 2h --why "driver bug"
     # See what is silenced
     healthctl silence --list
     # End all silences of a check
