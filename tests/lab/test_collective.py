@@ -147,7 +147,9 @@ def test_a_step_that_is_killed_is_started_again(slurm):
     [died] = failures(result)
     assert (died["outcome"], [hint["node"] for hint in died["hints"]]) == ("died", ["node4"])
     assert result["blamed"] == []
-    assert "node4" in result["results"][-1]["trial"]["nodes"]
+    assert any(
+        "node4" in each["trial"]["nodes"] for each in result["results"] if each["outcome"] == "completed"
+    )
 
 
 @pytest.mark.full

@@ -178,16 +178,19 @@ def test_a_restart_waits_for_no_unkillable_process_and_the_watchdog_replaces_a_f
     finally:
         installed.run("fsfreeze -u /run/ice; umount -l /run/ice; rm -rf /run/ice* /run/stray.pid")
 
+    # The running agent keeps the short watchdog. Under emulation, its successor could miss it while answering.
+    installed.run(f"rm -r {DROP_IN}; systemctl daemon-reload")
     frozen = installed.show("MainPID")
     installed.run(f"kill -STOP {frozen}")
-    assert installed.gate() == "ADMIT"  # asked of the frozen agent, answered by its successor
+    # Asked of the frozen agent, and answered by its successor.
+    assert installed.gate() == "ADMIT", installed.run("journalctl -n 30 -u healthctl")
     assert installed.show("MainPID") != frozen
     assert "Watchdog timeout" in installed.run("journalctl -u healthctl -o cat")
 
 
 @pytest.mark.full
 def test_removal_keeps_only_config_and_state_and_a_purge_keeps_nothing(installed):
-    installed.run(f"rm -rf {DROP_IN}; dpkg -r healthctl")
+    installed.run("dpkg -r healthctl")
     left = {path for path in installed.run(FILES).split() if not path.startswith("/var/lib/dpkg/")}
     assert left == {"/etc/healthctl", "/etc/default/healthctl", "/var/lib/healthctl"}
     assert installed.run("systemctl list-units -q --all 'healthctl*'; ss -Hltn sport 19400") == ""

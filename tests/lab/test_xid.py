@@ -56,6 +56,7 @@ def test_a_real_xid_closes_the_gate_and_a_forged_one_does_not(guest, guest_agent
 
 
 @pytest.mark.full
+@pytest.mark.timeout(900)  # two boots and five starts of the agent, all emulated
 @pytest.mark.usefixtures("admitting")
 def test_a_real_xid_closes_the_gate_until_a_clear_or_a_reboot(guest, guest_agent):
     assert guest_agent.gate() == "ADMIT"
