@@ -7,8 +7,8 @@ FOR_PYTHON :=
 PACKAGE_VENV ?= .venv-package
 # Which pins `make lock` may raise: --upgrade for all, or '-P NAME'.
 UPGRADE :=
-# Which tests `make test` runs, as an expression of pytest markers.
-SELECT :=
+# Which tests `make test` runs, as an expression of pytest markers. Empty is all.
+SELECT := not slow
 BIN := $(VENV)/bin
 # Many images set this. The tests start hundreds of interpreters, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -18,7 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 run: $(VENV)/.run  ## Start the agent in the foreground
 	$(BIN)/healthctl serve
 
-test: $(VENV)/.test  ## Everything that needs no root, service or GPU
+test: $(VENV)/.test  ## What needs no root, service or GPU; SELECT= adds the slow tests
 	$(BIN)/pytest -q -n 4 --dist worksteal -m '$(SELECT)'
 
 lint: $(VENV)/.lint

@@ -195,6 +195,7 @@ def test_root_refuses_code_that_others_can_write_but_not_data(node, monkeypatch)
     assert refusal("cat", (node.root / "train.py").rename(loose)) == ""
 
 
+@pytest.mark.slow
 def test_the_agent_runs_commands_contains_them_and_gates_on_an_active_one(node):
     ran, pid = node.root / "ran", node.root / "pid"
     commands = {

@@ -122,6 +122,7 @@ def test_a_site_that_sets_dcgms_own_tolerance_gets_dcgms_verdict():
     assert judge(slow, 226, parameters=["diagnostic.gflops_tolerance_pcnt=0.2"]).status == "fail"
 
 
+@pytest.mark.slow
 def test_the_gpus_speeds_are_compared_where_dcgm_can(node):
     tool = Dcgm(node)
     assert "not checked" not in node.check("dcgm")["summary"]
@@ -217,6 +218,7 @@ def test_without_dcgmi_it_is_an_error(node):
     assert markers(node.check("dcgm")) == ["CHECK_ERROR[MISCONFIGURED]"]
 
 
+@pytest.mark.slow
 def test_the_agents_nvml_probes_pause_until_a_prolog_has_stopped_the_diagnostic(node):
     gpus, tool = install_gpus(node, count=2), Dcgm(node)
     node.configure("[checks.gpu]\ninterval_seconds = 0.1\n[gates.prolog]\nmax_age_seconds = 0.2")

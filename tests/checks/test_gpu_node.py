@@ -36,6 +36,7 @@ def only(node, *names, settings=""):
     node.configure("".join(f"[checks.{name}]\n" for name in names) + settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "driver"),
     [
@@ -184,6 +185,7 @@ def test_a_stopped_fabric_manager_fails_though_nvml_says_completed(node):
     assert markers(node.check("nvlink")) == ["NVLINK_DEGRADED[MANAGER_STOPPED]"]
 
 
+@pytest.mark.slow
 def test_a_b200_needs_a_fabric_manager_where_it_has_the_bridge_to_its_switches(node):
     install_gpus(node, "b200")
     install_ports(node, 1)
@@ -276,6 +278,7 @@ def test_a_gpu_that_answers_too_slowly_is_an_error_and_no_hang(node):
     assert markers(node.check("gpu")) == ["CHECK_ERROR[TIMEOUT]"]
 
 
+@pytest.mark.slow
 def test_readings_are_exported_and_lasting_strain_closes_the_gate(node):
     gpus = install_gpus(node, count=2)
     only(node, "hbm", "nvlink", "gpu", settings="lasting_seconds = 0.001")
@@ -292,6 +295,7 @@ def test_readings_are_exported_and_lasting_strain_closes_the_gate(node):
     assert node.metric("gpu_clocks_held", gpu=first, cause="power_brake") == 1
 
 
+@pytest.mark.slow
 def test_a_gpu_gone_after_a_reboot_closes_the_gate_until_cleared(node):
     gpus = install_gpus(node, count=2)
     only(node, "gpu")
@@ -307,6 +311,7 @@ def test_a_gpu_gone_after_a_reboot_closes_the_gate_until_cleared(node):
     assert node.serve().gate() == "ADMIT"
 
 
+@pytest.mark.slow
 def test_a_finished_jobs_process_closes_the_gate_until_it_is_gone(node):
     gpus = install_gpus(node, count=3)
     for number, cgroup in enumerate(
@@ -323,6 +328,7 @@ def test_a_finished_jobs_process_closes_the_gate_until_it_is_gone(node):
     assert node.check("gpu")["status"] == "pass"
 
 
+@pytest.mark.slow
 def test_imex_on_a_tray_from_a_dead_peer_to_a_stopped_daemon(node):
     install_gpus(node, "gb200")
     imex, config = install_imex(node), node.write("imex/config.cfg", "IMEX_CMD_ENABLED=1\n")

@@ -174,6 +174,7 @@ def test_bad_settings_are_refused_by_key(settings):
         Bench(CHECK, **settings)
 
 
+@pytest.mark.slow
 def test_a_configured_host_passes_and_then_each_part_fails(node):
     [port], [drive] = install_ports(node, 1), install_drives(node, 1)
     root = "1 0 8:1 / / rw - ext4 /dev/sda1 rw\n4 1 7:0 / /opt ro - squashfs /dev/loop0 ro\n"

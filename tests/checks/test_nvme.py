@@ -233,6 +233,7 @@ def test_a_kernel_name_is_refused_with_the_reason():
         Bench(CHECK, devices=["/dev/nvme0n1"])
 
 
+@pytest.mark.slow
 def test_the_agent_exports_the_log_and_denies_on_a_warning_or_a_lost_drive(node):
     drives = install_drives(node, 3)
     drives[1].set(media_errors=0, num_err_log_entries=2**70, thm_temp2_total_time=90)

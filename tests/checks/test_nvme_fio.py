@@ -97,6 +97,7 @@ def test_a_drive_that_goes_away_under_load_fails_though_fio_runs_on(node):
     assert (result.result()["status"], markers(result.result())) == ("fail", ["NVME_FIO_FAILED[DROPPED]"])
 
 
+@pytest.mark.slow
 def test_it_never_picks_a_drive_itself(node):
     install_drives(node, 1)
     tool = Tool(node, "fio")

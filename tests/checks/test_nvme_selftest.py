@@ -135,6 +135,7 @@ def findings(result, drives):
     return [by_address.get(drive.address, {"reason": None}) for drive in drives]
 
 
+@pytest.mark.slow
 def test_every_result_code_is_spelt_out_and_only_configured_drives_are_tested(node):
     *drives, system = install_drives(node, 16)
     for result, drive in enumerate(drives):
@@ -184,6 +185,7 @@ def test_drives_that_cannot_or_will_not_test_each_get_their_reason(node):
     assert [command.nsid for command in fussy.commands("start")] == [ALL_NAMESPACES, 1]
 
 
+@pytest.mark.slow
 def test_each_run_by_name_of_a_disabled_check_is_a_new_test(node):
     [drive] = install_drives(node, 1)
     configure(node, [drive], "enabled = false")
@@ -244,6 +246,7 @@ def test_a_reset_a_hang_and_an_unplug_in_mid_test(node):
     assert "no answer to Get Self-test Log" in found[3]["detail"]
 
 
+@pytest.mark.slow
 def test_it_blocks_nothing_resumes_after_a_restart_and_keeps_the_pages(node):
     [drive] = install_drives(node, 1)
     drive.set_log([PASSED])

@@ -24,6 +24,7 @@ def test_a_page_lists_exactly_the_settings_of_its_check(check_type):
     assert set(re.findall(r"\w+", keys)) == set(built_in(check_type).settings.__struct_fields__) - {NODE_WIDE}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check_type", [name for name in built_in_types() if examples(name)])
 def test_a_pages_examples_are_a_valid_config(node, check_type):
     node.configure("\n".join(examples(check_type)))

@@ -327,6 +327,7 @@ def test_speeds_are_read_as_old_and_new_kernels_print_them(board):
     assert tree.describe_speed(2.5) == "2.5 GT/s (Gen1)"
 
 
+@pytest.mark.slow
 def test_the_agent_judges_with_nvml_and_follows_slurmd_across_a_restart(node):
     gpus, (port,) = install_gpus(node, "h100", count=3), install_ports(node, 1)
     switch = standin.Bus(node).root_port().switch()

@@ -250,6 +250,7 @@ def test_the_function_behind_a_hyper_v_interface_is_virtual(node):
     assert [device.virtual_function for device in list_devices(str(node.sysfs))] == [True, False]
 
 
+@pytest.mark.slow
 def test_the_agent_watches_data_ports_and_leaves_the_others_out(node):
     ports = standin.install_ports(node, 4)
     node.write(ports[2].pci / "physfn", "")

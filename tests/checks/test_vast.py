@@ -61,6 +61,7 @@ def test_with_no_probe_subdir_it_says_that_writing_was_not_tested(node):
     assert "writing was not tested" in node.healthctl("check", "vast").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mount", "reason"),
     [
@@ -90,6 +91,7 @@ def test_the_path_may_be_a_symlink_to_the_mount(node):
     assert node.check("vast", "--set", f"path={node.root}/link/")["status"] == "pass"
 
 
+@pytest.mark.slow
 def test_a_broken_table_or_an_unknown_user_is_no_verdict_on_the_storage(node):
     node.configure(Share(node, 'probe_user = "no-such-user"').table)
     assert markers(node.check("vast")) == ["CHECK_ERROR[MISCONFIGURED]"]

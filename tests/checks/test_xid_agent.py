@@ -4,6 +4,8 @@ import gzip
 import json
 import signal
 
+import pytest
+
 from tests.node import eventually, markers
 from tests.standins.nvml import install_gpus
 
@@ -15,6 +17,7 @@ def xid(number):
     return f"NVRM: Xid (PCI:0000:2a:00): {number}, pid=7, name=python, trouble"
 
 
+@pytest.mark.slow
 def test_a_fault_closes_the_gate_across_kill_until_it_is_cleared(node):
     node.configure("[checks.xid]")
     # A denial waits only a moment for the disk, and a loaded machine can take longer than that.
@@ -41,6 +44,7 @@ def test_a_fault_closes_the_gate_across_kill_until_it_is_cleared(node):
     assert node.serve().gate() == "ADMIT"
 
 
+@pytest.mark.slow
 def test_an_injected_record_is_mentioned_and_counts_only_on_request(node):
     node.configure("[checks.xid]")
     node.serve().log_kernel(xid(79), priority=12)
@@ -55,6 +59,7 @@ def test_an_injected_record_is_mentioned_and_counts_only_on_request(node):
     assert node.gate() == "ADMIT"
 
 
+@pytest.mark.slow
 def test_a_fault_in_three_boots_outlives_the_next_reboot(node):
     node.configure('[checks.xid]\nseverity = { 109 = "fail" }')
     for reason in ("109", "109", "REPEAT_OFFENDER"):
@@ -64,6 +69,7 @@ def test_a_fault_in_three_boots_outlives_the_next_reboot(node):
     assert node.serve().gate().startswith("DENY XID_ERROR[REPEAT_OFFENDER]")
 
 
+@pytest.mark.slow
 def test_nvml_names_the_gpu_and_ends_the_fault_but_cannot_hold_up_the_verdict(node):
     gpus = install_gpus(node, count=2)
     node.configure("[checks.xid]")
@@ -85,6 +91,7 @@ def test_nvml_names_the_gpu_and_ends_the_fault_but_cannot_hold_up_the_verdict(no
     assert gpus.uuid(1) in node.gate()
 
 
+@pytest.mark.slow
 def test_a_storm_hides_no_fault(node):
     node.configure("[checks.xid]")
     node.serve()
@@ -95,6 +102,7 @@ def test_a_storm_hides_no_fault(node):
     assert "20000 records" in node.report()["xid"]["findings"][1]["detail"]
 
 
+@pytest.mark.slow
 def test_a_saved_log_is_judged_without_touching_the_node(node):
     gpus = install_gpus(node, count=2)
     log = node.root / "kern.log.gz"
@@ -122,6 +130,7 @@ def test_the_kernel_check_follows_the_log_with_a_sites_patterns(node):
     assert markers(node.report()["kernel"])[1:] == ["KERNEL_FAULT[EVICTED]"]
 
 
+@pytest.mark.slow
 def test_both_checks_skip_in_a_container_with_no_gpu_and_no_log(node):
     node.configure(agent="")
     node.kmsg.unlink()

@@ -38,6 +38,7 @@ def hook(node, *arguments, **options):
     return code, calls.partition("update|NodeName=n1|State=DRAIN|Reason=")[2].rstrip("|\n")
 
 
+@pytest.mark.slow
 def test_a_denial_drains_with_a_tame_reason_and_a_healthy_node_starts_no_python(node):
     puppet = Puppet(node, "p")
     node.configure(puppet.table)
@@ -103,6 +104,7 @@ def test_escapes_in_a_finding_stay_text_in_slurmds_log(node):
     assert done.stderr == b"hc: X[A]: \\033[2J and \\n\n"
 
 
+@pytest.mark.slow
 def test_a_requeued_job_that_the_fallback_admitted_is_not_finished_for_the_next_agent(node):
     node.serve().request("/v1/epilog?job=7", "POST")
     node.stop()
@@ -146,6 +148,7 @@ def denials_in_history(node):
     ]
 
 
+@pytest.mark.slow
 def test_a_fault_that_the_fallback_saw_binds_the_shell_and_is_recorded_once(node):
     puppet = Puppet(node, "p")
     node.configure(puppet.table + f'[slurm]\nmanage = true\nnode = "n1"\nbin_dir = "{node.root}/bin"')
@@ -158,6 +161,7 @@ def test_a_fault_that_the_fallback_saw_binds_the_shell_and_is_recorded_once(node
     assert (marked, len(denials_in_history(node))) == (True, 1)
 
 
+@pytest.mark.slow
 def test_a_running_agent_learns_of_a_prolog_that_did_not_reach_it(node):
     node.serve()
     node.write("state/fallback/shell-7.json", '{"at": 1, "job": "7"}')
@@ -165,6 +169,7 @@ def test_a_running_agent_learns_of_a_prolog_that_did_not_reach_it(node):
     eventually(lambda: denials_in_history(node), 5)
 
 
+@pytest.mark.slow
 def test_a_clear_with_no_agent_is_not_undone_by_the_fallbacks_note(node):
     puppet = Puppet(node, "p")
     node.configure(puppet.table)

@@ -11,6 +11,7 @@ from tests.plugins import Puppet
 from tests.share import Share
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -31,6 +32,7 @@ def test_a_usage_error_exits_3_with_its_cause(node, arguments, words):
     assert words in done.stderr
 
 
+@pytest.mark.slow
 def test_a_list_of_logs_is_refused_rather_than_passed_unread(node):
     bad = node.write("kern.log.1", "NVRM: Xid (PCI:0000:3b:00): 79, pid=7, GPU has fallen off the bus.\n")
     good = node.write("kern.log", "Linux version 6.1.0\n")
@@ -64,6 +66,7 @@ def test_the_report_has_the_documented_shape(node):
     assert "disk" in report["not_covered"]
 
 
+@pytest.mark.slow
 def test_check_goes_through_the_agent_but_a_check_that_it_lacks_leaves_no_trace(node):
     node.configure("[checks.disk]\nmin_free_percent = 0")
     node.serve()
@@ -74,6 +77,7 @@ def test_check_goes_through_the_agent_but_a_check_that_it_lacks_leaves_no_trace(
     assert "gate prolog: admit" in node.healthctl("status").stdout
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_colour_and_the_remedy_but_never_the_node_s_escape_codes(node):
     puppet = Puppet(node, "p")
     puppet.do("fail", "\x1b]0;owned\x07 [bold]x")
@@ -96,6 +100,7 @@ def test_a_terminal_gets_colour_and_the_remedy_but_never_the_node_s_escape_codes
     assert b"\x1b]0;" not in screen
 
 
+@pytest.mark.slow
 def test_explain_takes_a_drain_reason_as_slurm_shows_it(node):
     done = node.healthctl("explain", "hc: VAST_NOT_READY[HUNG]: /vast gave no answer")
     assert done.stdout.startswith("VAST_NOT_READY[HUNG]  (vast: fail, scope shared)")

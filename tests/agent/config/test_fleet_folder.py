@@ -217,6 +217,7 @@ def test_every_pattern_has_plain_words_for_a_refusal():
             assert all(m.description for m in _constraints(field.type) if m.pattern), (name, field.name)
 
 
+@pytest.mark.slow
 def test_a_replay_under_another_config_takes_the_name_and_the_board_from_the_snapshot(node):
     install_gpus(node, "gb300", count=3)
     node.configure('[checks.gpu]\n[slurm]\nnode = "tray7"')

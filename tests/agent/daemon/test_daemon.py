@@ -4,6 +4,7 @@ import signal
 import socket
 
 import psutil
+import pytest
 
 from tests.node import eventually, markers
 from tests.plugins import Puppet
@@ -18,6 +19,7 @@ def reload(node):
     eventually(lambda: node.log().count("\n") > seen)
 
 
+@pytest.mark.slow
 def test_the_gate_follows_the_mount_and_the_log_has_one_line_per_change(node):
     share = Share(node)
     node.configure(share.table, agent="autodetect = false\ninterval_seconds = 0.2")
@@ -42,6 +44,7 @@ def test_the_gate_follows_the_mount_and_the_log_has_one_line_per_change(node):
     assert node.healthctl("history", "--check", "vast", "--since", "1h").stdout.count("\n") == 4
 
 
+@pytest.mark.slow
 def test_scrapes_and_fresh_gates_start_no_probe_and_concurrent_requests_share_one(node):
     puppet = Puppet(node, "p")
     node.configure(
@@ -63,6 +66,7 @@ def test_scrapes_and_fresh_gates_start_no_probe_and_concurrent_requests_share_on
     assert len(puppet.runs()) == 2
 
 
+@pytest.mark.slow
 def test_a_reload_takes_effect_and_a_bad_config_changes_nothing_even_across_a_restart(node):
     share = Share(node)
     share.unmount()
@@ -96,12 +100,14 @@ def test_a_bad_config_with_no_good_one_before_it_stops_the_start(node):
     assert (done.returncode, "did you mean path?" in done.stderr) == (3, True)
 
 
+@pytest.mark.slow
 def test_a_token_file_that_is_missing_at_a_start_is_a_bad_config_like_any_other(node):
     node.serve().stop()
     node.configure(agent='autodetect = false\ntoken_file = "/no/such/token"')
     assert markers(node.serve().report()["agent"]) == ["AGENT[CONFIG_REJECTED]"]
 
 
+@pytest.mark.slow
 def test_a_second_agent_is_refused_and_harms_nothing(node):
     node.serve()
     done = node.healthctl("serve")
@@ -118,6 +124,7 @@ def test_a_taken_port_does_not_cost_the_node_its_gate(node):
         assert node.gate() == "ADMIT"
 
 
+@pytest.mark.slow
 def test_children_end_with_an_agent_that_is_killed(node):
     puppet = Puppet(node, "p")
     puppet.do("ignore")

@@ -42,6 +42,7 @@ def test_it_reports_its_life_and_no_child_inherits_the_means_to(node, systemd):
     assert node.socket.exists()
 
 
+@pytest.mark.slow
 def test_a_restart_answers_requests_that_are_slow_half_sent_or_made_in_the_gap(node, systemd):
     puppet = Puppet(node, "p")
     node.configure(puppet.table)
@@ -68,6 +69,7 @@ def test_a_restart_answers_requests_that_are_slow_half_sent_or_made_in_the_gap(n
         assert [answer.result() for answer in queued] == [(200, "ADMIT\n")] * 2
 
 
+@pytest.mark.slow
 def test_the_kept_port_is_given_up_when_the_config_names_another(node, systemd):
     systemd.start()
     systemd.hear("FDSTORE=1")
@@ -80,6 +82,7 @@ def test_the_kept_port_is_given_up_when_the_config_names_another(node, systemd):
         node.request("/healthz", tcp=True)
 
 
+@pytest.mark.slow
 def test_a_port_from_the_socket_unit_wins_over_the_config(node, systemd):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         node.port, systemd.held["site.socket"] = listener.getsockname()[1], os.dup(listener.fileno())

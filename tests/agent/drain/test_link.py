@@ -3,6 +3,7 @@
 import signal
 
 import psutil
+import pytest
 
 from tests.node import eventually
 from tests.plugins import Puppet
@@ -33,6 +34,7 @@ def updates(node):
     return (node.root / "bin/updates").read_text().split()
 
 
+@pytest.mark.slow
 def test_a_gpu_fault_that_only_slurm_remembers_still_needs_validate(node):
     gpu, load = Puppet(node, "gpu", "gpu_puppet"), Puppet(node, "load", "load_puppet")
     slurm = cluster(node, "hc: PUPPET[BAD]: found by the prolog while the agent was down")
@@ -42,6 +44,7 @@ def test_a_gpu_fault_that_only_slurm_remembers_still_needs_validate(node):
     assert len(load.runs()) == 1
 
 
+@pytest.mark.slow
 def test_the_fleet_guard_does_not_return_a_node_that_had_a_gpu_fault(node):
     gpu = Puppet(node, "gpu", "gpu_puppet")
     node.configure(gpu.table + cluster(node, "hc: CHECK_ERROR[CRASHED]: everywhere", drained_before=3))
@@ -65,6 +68,7 @@ def test_the_fleet_guard_returns_a_node_past_the_limit_for_a_guarded_gpu_failure
     assert node.healthctl("slurm", "sync").stdout == "undrain: the fleet guard has tripped\n"
 
 
+@pytest.mark.slow
 def test_a_check_that_a_reload_adds_during_a_step_drains_nothing(node):
     added, slurm = Puppet(node, "added"), cluster(node) + "manage = true\n"
     added.do("wait")

@@ -52,6 +52,7 @@ def test_after_a_job_only_what_a_job_can_change_is_renewed(node):
     assert next_job(node, 4).startswith("DENY HBM_"), "after an Xid, every GPU check looks again"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("left", "reason"), [({"pids": [100]}, "LEFTOVER_PROCESS"), ({"recovery_action": 1}, "RECOVERY_ACTION")]
 )
@@ -64,6 +65,7 @@ def test_the_next_job_sees_what_the_last_one_left_on_a_gpu(node, left, reason):
     assert next_job(node, 7).startswith(f"DENY GPU_UNHEALTHY[{reason}]")
 
 
+@pytest.mark.slow
 def test_a_fault_beside_a_busy_part_is_kept_and_lifts_no_other(node):
     passive, load = Puppet(node, "passive"), Puppet(node, "load", "load_puppet")
     node.configure(passive.table + load.table)
@@ -75,6 +77,7 @@ def test_a_fault_beside_a_busy_part_is_kept_and_lifts_no_other(node):
         assert markers(node.report()[name]) == ["PUPPET[BAD]", "PUPPET[RESET]", "CHECK_ERROR[BUSY]"]
 
 
+@pytest.mark.slow
 def test_a_waiting_gate_waits_for_the_checks_of_one_reload_after_another(node):
     names = ["first", "second", "third"]
     wait = 'command = ["sh", "-c", "touch {0}.on; until [ -e {0} ]; do sleep 0.05; done"]\n'

@@ -1,12 +1,15 @@
 import signal
 import socket
 
+import pytest
+
 from checks.readers.processes import inspect
 from tests.agent.plugin_checks import install
 from tests.node import eventually, markers
 from tests.share import ROOT
 
 
+@pytest.mark.slow
 def test_a_plugin_s_own_children_are_contained_and_judged(node):
     install(node)
     node.configure(f'[checks.parts]\nfolder = "{node.root}"\nprobe_timeout_seconds = 2')
@@ -36,6 +39,7 @@ def test_a_watch_holds_from_the_first_probe_and_overlapping_runs_lose_no_memory(
     assert node.report()["mount"]["summary"] == "run 2"
 
 
+@pytest.mark.slow
 def test_an_active_plugin_shows_progress_dies_with_the_agent_and_resumes(node):
     install(node)
     node.configure(f'[checks.long]\nfolder = "{node.root}"\nload = true')
@@ -55,6 +59,7 @@ def test_an_active_plugin_shows_progress_dies_with_the_agent_and_resumes(node):
     eventually(lambda: node.report()["long"]["summary"] == "resumed at 5")
 
 
+@pytest.mark.slow
 def test_a_broken_active_plugin_is_its_own_error_and_never_runs_as_a_passive_one(node):
     install(node, late="raise SystemExit('no licence')", dies="import os; os.abort()")
     node.configure(

@@ -2,6 +2,7 @@ import json
 import time
 
 import psutil
+import pytest
 
 from tests.node import eventually, markers
 from tests.plugins import Puppet
@@ -19,6 +20,7 @@ MISBEHAVIOUR = {
 }
 
 
+@pytest.mark.slow
 def test_a_check_that_misbehaves_costs_only_its_own_result(node):
     puppets = {how: Puppet(node, how.replace(" ", "_")) for how in ["pass", *MISBEHAVIOUR]}
     tables = "".join(puppet.table for puppet in puppets.values())
@@ -41,6 +43,7 @@ def test_a_check_that_misbehaves_costs_only_its_own_result(node):
     assert node.request("/healthz") == (200, "ok\n")
 
 
+@pytest.mark.slow
 def test_a_plugin_that_cannot_be_imported_is_that_check_s_error(node):
     node.configure(Puppet(node, "good").table + "[checks.broken]\nanything = 1")
     done = node.healthctl("check")
@@ -56,6 +59,7 @@ def test_a_plugin_s_settings_are_checked_like_any_other(node):
     assert f"{node.config}: checks.p.foldr: unknown key; did you mean folder?" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_active_plugin_never_runs_as_a_passive_one(node):
     choosy, late = Puppet(node, "choosy", "choosy_puppet"), Puppet(node, "late", "late")
     entries = node.root / "site/puppets-1.dist-info/entry_points.txt"
@@ -67,6 +71,7 @@ def test_an_active_plugin_never_runs_as_a_passive_one(node):
     assert choosy.runs() == late.runs() == []
 
 
+@pytest.mark.slow
 def test_an_event_during_a_plugin_s_probe_does_not_lose_what_that_probe_found(node):
     puppet = Puppet(node, "p")
     puppet.do("wait")

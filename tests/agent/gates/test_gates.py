@@ -10,6 +10,7 @@ from tests.plugins import Puppet
 from tests.share import Share
 
 
+@pytest.mark.slow
 def test_grace_runs_from_the_first_error_across_restarts_and_local_gates(node):
     puppet = Puppet(node, "p")
     node.configure(puppet.table + "[gates.brief]\nerror_grace_seconds = 0.5")
@@ -30,6 +31,7 @@ def test_grace_runs_from_the_first_error_across_restarts_and_local_gates(node):
     assert node.gate().startswith("DENY"), "a node that was never verified in this boot takes no job"
 
 
+@pytest.mark.slow
 def test_grace_ends_for_a_node_that_only_local_gates_have_looked_at(node):
     puppet = Puppet(node, "p")
     node.configure(puppet.table + "[gates.prolog]\nshared_grace_seconds = 0.3")
@@ -41,6 +43,7 @@ def test_grace_ends_for_a_node_that_only_local_gates_have_looked_at(node):
     assert not node.state_dir.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("more", "agent", "status", "exit_code"),
     [
@@ -59,6 +62,7 @@ def test_only_severity_changes_a_status_while_all_three_open_the_gate(node, more
     assert node.healthctl("check").returncode == exit_code
 
 
+@pytest.mark.slow
 def test_a_gate_answers_within_its_own_budget_and_sees_only_its_own_checks(node):
     slow, share = Puppet(node, "slow"), Share(node)
     slow.do("wait")
@@ -72,6 +76,7 @@ def test_a_gate_answers_within_its_own_budget_and_sees_only_its_own_checks(node)
     assert node.gate("quick") == "DENY CHECK_ERROR[NO_RESULT]: slow has no result yet"
 
 
+@pytest.mark.slow
 def test_a_failed_active_check_denies_until_it_passes_across_reboots(node):
     load = Puppet(node, "load", "load_puppet")
     node.configure(load.table)
@@ -92,6 +97,7 @@ def test_a_failed_active_check_denies_until_it_passes_across_reboots(node):
     assert node.gate() == "ADMIT", "one that could not run does not deny"
 
 
+@pytest.mark.slow
 def test_a_required_check_must_have_passed_in_this_boot_and_only_a_post_runs_it(node):
     load = Puppet(node, "load", "load_puppet", "required = true")
     node.configure(load.table + '[gates.validate]\nrun = ["load"]')
@@ -104,6 +110,7 @@ def test_a_required_check_must_have_passed_in_this_boot_and_only_a_post_runs_it(
     assert node.serve().gate().startswith("DENY")
 
 
+@pytest.mark.slow
 def test_a_load_waits_for_the_passive_checks_and_gives_way_to_a_job(node):
     passive, load = Puppet(node, "passive"), Puppet(node, "load", "boot_puppet")
     passive.do("fail")
@@ -139,6 +146,7 @@ def test_the_job_that_asks_does_not_make_the_node_busy_but_its_neighbour_does(no
     assert node.gate(job=5) == "DENY PUPPET[BAD]: as told"
 
 
+@pytest.mark.slow
 def test_a_required_check_that_skipped_has_not_passed(node):
     load = Puppet(node, "load", "load_puppet", "required = true")
     node.configure(load.table)
@@ -148,6 +156,7 @@ def test_a_required_check_that_skipped_has_not_passed(node):
     assert node.gate().startswith("DENY CHECK_ERROR[NO_RESULT]: load is required")
 
 
+@pytest.mark.slow
 def test_a_waiting_gate_waits_too_for_a_check_that_a_reload_adds(node):
     slow, added = Puppet(node, "slow"), Puppet(node, "added")
     slow.do("wait")
@@ -166,6 +175,7 @@ def test_a_waiting_gate_waits_too_for_a_check_that_a_reload_adds(node):
     assert answer.result() == "ADMIT"
 
 
+@pytest.mark.slow
 def test_a_stored_verdict_survives_an_odd_sample_and_follows_a_new_severity(node):
     load = Puppet(node, "load", "load_puppet")
     load.do("fail", "nan")  # a sample that JSON cannot hold
@@ -177,6 +187,7 @@ def test_a_stored_verdict_survives_an_odd_sample_and_follows_a_new_severity(node
     assert node.healthctl("gate", "prolog", "--local").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_prolog_that_always_looks_afresh_is_open_between_runs_and_closed_during_a_resume(node):
     share, load = Share(node, "timeout_seconds = 2"), Puppet(node, "load", "load_puppet")
     gates = '[gates.prolog]\nmax_age_seconds = 0\nerror_grace_seconds = 0\n[gates.validate]\nrun = ["load"]'

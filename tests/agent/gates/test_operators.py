@@ -19,6 +19,7 @@ def actions(node):
     return [(event["name"], event["who"], event["text"]) for event in events if event["kind"] == "operator"]
 
 
+@pytest.mark.slow
 def test_a_restart_neither_forgets_a_fault_nor_revives_a_cleared_one(node):
     puppet = Puppet(node, "p")
     node.configure(puppet.table)
@@ -37,6 +38,7 @@ def test_a_restart_neither_forgets_a_fault_nor_revives_a_cleared_one(node):
     assert actions(node)[-1] == ("clear", "oncall", "reseated: cleared p; now pass: as told")
 
 
+@pytest.mark.slow
 def test_a_clear_works_with_no_agent_and_is_refused_if_the_check_cannot_look(node):
     puppet = Puppet(node, "p")
     node.configure(puppet.table)
@@ -50,6 +52,7 @@ def test_a_clear_works_with_no_agent_and_is_refused_if_the_check_cannot_look(nod
     assert node.healthctl("gate", "prolog", "--local").stdout == "ADMIT\n"
 
 
+@pytest.mark.slow
 def test_a_silence_and_a_drill_end_by_themselves(node):
     share = Share(node)
     node.configure(share.table)
@@ -69,6 +72,7 @@ def test_a_silence_and_a_drill_end_by_themselves(node):
     assert [name for name, _, _ in actions(node)] == ["drill", "drill", "silence", "silence"]
 
 
+@pytest.mark.slow
 def test_a_pause_stops_probes_everywhere_outlasts_a_reboot_and_ends_with_validate(node):
     passive, load = Puppet(node, "passive"), Puppet(node, "load", "load_puppet")
     node.configure(
@@ -93,6 +97,7 @@ def test_a_pause_stops_probes_everywhere_outlasts_a_reboot_and_ends_with_validat
     assert len(load.runs()) == 2
 
 
+@pytest.mark.slow
 def test_bytes_that_are_not_utf_8_are_spelt_out_with_no_agent(node):
     assert node.healthctl("drill", "--for", "1h", "--why", "caf\udce9").returncode == 0
     assert actions(node)[0][2].count("caf\\udce9") == 1
@@ -116,6 +121,7 @@ def test_an_action_that_the_command_gave_up_on_never_happens(node, monkeypatch):
     assert node.gate() == "ADMIT"
 
 
+@pytest.mark.slow
 def test_a_clear_spares_what_is_logged_after_it_and_a_pause_keeps_reading_the_log(node):
     gpus = install_gpus(node, count=2)
     first, second = (address.removesuffix(".0") for address in gpus.addresses)
@@ -142,6 +148,7 @@ def test_a_clear_spares_what_is_logged_after_it_and_a_pause_keeps_reading_the_lo
     assert node.report()["gpu"]["summary"].startswith("not checked for ")
 
 
+@pytest.mark.slow
 def test_a_pause_names_a_running_job_and_can_wait_for_it(node):
     share = Share(node)
     node.configure(share.table)
@@ -164,6 +171,7 @@ def test_a_pause_names_a_running_job_and_can_wait_for_it(node):
     assert markers(node.check("vast")) == ["CHECK_ERROR[BUSY]"]
 
 
+@pytest.mark.slow
 def test_a_hold_names_its_process_and_an_operator_can_lift_it(node):
     node.configure('[checks.site]\ntype = "command"\ncommand = ["true"]\nactive = true')
     lease = Leases(str(node.root / "run/leases")).try_take("load", Note("site"), time.monotonic() - 60)

@@ -77,6 +77,7 @@ def test_a_reason_that_the_check_cannot_give_is_refused(specs):
     )
 
 
+@pytest.mark.slow
 def test_silencing_one_xid_does_not_hide_the_next(node):
     node.configure("[checks.xid]")
     node.serve().log_kernel("NVRM: Xid (PCI:0008:06:00): 119, pid=1, name=python3, Timeout waiting for RPC")

@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from agent.events.kinds import DrainCounted
 from agent.record import drains
 from checks import KernelRecord
@@ -50,6 +52,7 @@ def test_a_card_s_and_a_drive_s_labels_are_read(node):
     assert all(labels.parse_vpd(vpd[:end]).keys() <= {"name", "PN", "SN", "RV"} for end in range(len(vpd)))
 
 
+@pytest.mark.slow
 def test_a_ticket_names_the_part_and_after_a_swap_does_not_name_its_successor(node):
     gpus = install_gpus(node, "gb300", count=2)
     gpus.set_all(vbios="97.10.4A.00.1A", chassis="1821425190023", chassis_slot=19, tray=11)

@@ -202,6 +202,7 @@ def test_a_version_that_knows_only_format_2_can_still_read_and_write_the_file(tm
         ]
 
 
+@pytest.mark.slow
 def test_the_command_and_the_route_name_the_fault_that_hit_a_job(node):
     nowhere = node.healthctl("history", "--job", "1")
     assert (nowhere.returncode, "this node has no history" in nowhere.stderr) == (3, True)

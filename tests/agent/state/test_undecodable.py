@@ -18,6 +18,7 @@ def store(node, facts):
         database.write(connection, {key: json.dumps(value).encode() for key, value in facts.items()}, [])
 
 
+@pytest.mark.slow
 def test_a_pause_that_cannot_be_read_denies_until_it_is_cleared(node):
     node.configure(Puppet(node, "p").table)
     store(node, {"overrides": {"pause": TERM | {"who": 5}, "repeat_offender": "drained 3 times"}})
@@ -32,6 +33,7 @@ def test_a_pause_that_cannot_be_read_denies_until_it_is_cleared(node):
     assert Store(str(node.state_dir)).undecodable() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "key", "value"),
     [

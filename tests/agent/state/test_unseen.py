@@ -24,6 +24,7 @@ def test_a_newer_state_file_is_obeyed_if_it_can_be_read_and_closes_the_gate_if_n
         assert node.healthctl("gate", "prolog", "--local").stdout.startswith(answer)
 
 
+@pytest.mark.slow
 def test_a_state_folder_that_is_mounted_late_is_taken_up_with_what_was_done_meanwhile(node):
     node.healthctl("pause", "--for", "1h", "--why", "stored")
     disk = node.state_dir.rename(node.root / "disk")

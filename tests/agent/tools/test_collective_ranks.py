@@ -220,6 +220,7 @@ def test_a_rank_that_could_not_load_its_library_is_an_error():
     assert (result.outcome, hints) == ("error", [("n1", "gpu0")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "arguments", "said"),
     [
@@ -259,6 +260,7 @@ def test_nodes_with_another_healthctl_or_none_are_unproven_and_an_odd_topology_s
     assert "going on without Slurm's topology" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_verdict_denies_until_its_own_test_passes(node):
     def tell(**handover):
         node.request("/v1/collective", "POST", body=json.dumps({"job": "7", **handover}))

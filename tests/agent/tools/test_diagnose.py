@@ -52,6 +52,7 @@ def diagnose(node, *arguments):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_it_finds_a_jobs_ranks_and_names_the_one_that_differs(node, start):
     start(SLEEP, SLURM_JOB_ID=42, SLURM_PROCID=0)  # the launcher
     start(SLEEP, SLURM_JOB_ID=421, RANK=0)
@@ -79,6 +80,7 @@ def test_one_thread_in_state_d_makes_its_process_the_suspect(node, start):
     assert report["findings"] is None
 
 
+@pytest.mark.slow
 def test_a_stopped_process_is_shown_beside_the_nodes_findings_and_gets_no_signal(node, start):
     node.configure(f"[checks.vast]\npath = '{node.root}/share'")
     node.serve()

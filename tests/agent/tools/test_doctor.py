@@ -72,6 +72,7 @@ def reasons(notes):
     return [note.reason for note in notes if isinstance(note, Finding)]
 
 
+@pytest.mark.slow
 def test_a_sound_installation_passes_and_each_slip_is_then_named(node):
     token = node.write("token", "secret")
     token.chmod(0o600)
@@ -101,6 +102,7 @@ def test_a_bad_config_and_no_agent_are_faults_with_remedies(node):
     assert "PASS slurm: " in done.stdout
 
 
+@pytest.mark.slow
 def test_a_frozen_agent_and_a_dead_controller_do_not_hang_it(node):
     node.serve()
     scontrol(node, "exec sleep 600")
@@ -121,6 +123,7 @@ def test_a_config_that_never_answers_is_named(node):
     assert complaint.startswith(f"UNANSWERED: the config in {node.config.parent} gave no answer")
 
 
+@pytest.mark.slow
 def test_validate_needs_the_libraries_of_all_reduce_where_there_are_gpus(node):
     install_cuda(node, install_gpus(node))
     node.configure(agent="")

@@ -186,6 +186,7 @@ def ask(hosts, **access):
     return asking.ask_all(targets.from_hostlist(hosts, 1), Access(30, **access))
 
 
+@pytest.mark.slow
 def test_real_agents_are_shown_while_silent_nodes_are_listed(node):
     with another_node() as sick, contextlib.ExitStack() as stack:
         node.configure("[checks.host]")
@@ -229,6 +230,7 @@ def test_whatever_else_holds_the_port_is_no_healthy_node():
     assert fold(answers, "prolog").status == "error"
 
 
+@pytest.mark.slow
 def test_tls_and_a_token_are_honoured_and_each_lack_is_named(node):
     authority = trustme.CA()
     ca_file = node.write("ca.pem", authority.cert_pem.bytes().decode())

@@ -52,6 +52,7 @@ def drafted(found):
     return text, files.parse(text)["checks"]
 
 
+@pytest.mark.slow
 def test_the_config_passes_on_the_node_and_fails_on_one_that_lacks_a_part(node):
     gpus, drives, ports, share = (
         install_gpus(node, "gb300"),
@@ -146,6 +147,7 @@ def test_a_link_count_is_not_set_where_direct_links_differ_by_design(node, count
     assert files.parse(text)["checks"]["nvlink"] == expected
 
 
+@pytest.mark.slow
 def test_a_sick_node_is_not_taken_for_the_standard(node):
     gpus = install_gpus(node, "h100", count=2)
     gpus.set(0, links="1" * 16 + "00")

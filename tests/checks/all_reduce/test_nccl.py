@@ -28,6 +28,7 @@ def test_healthy_gpus_pass_whatever_the_callers_environment_and_teardown_prints(
     assert sorted(seen) == [(rank, "Ring", None) for rank in "012"]
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named_rather_than_those_that_complain_and_each_run_keeps_its_logs(node, cuda):
     cuda.signal(1, "ncclAllReduce", signal.SIGKILL)
     killed = only_finding(run(node), "COLLECTIVE")
@@ -82,6 +83,7 @@ def test_the_gpu_that_cuda_does_not_see_is_named(node, cuda):
     assert only_finding(run(node), "DEVICE")["subject"] == cuda.gpus.addresses[0]
 
 
+@pytest.mark.slow
 def test_mnnvl_with_no_imex_channel_is_an_error_yet_still_finds_a_bad_gpu(node, cuda):
     finding = only_finding(run(node, "transport = 'mnnvl'"), "TRANSPORT", "error")
     assert "nvidia-caps-imex-channels has no channel" in finding["detail"]

@@ -31,6 +31,7 @@ def test_a_prolog_ends_the_boot_run_and_the_node_is_then_busy_for_all_but_that_j
     assert node.check("all_reduce")["status"] == "pass"
 
 
+@pytest.mark.slow
 def test_a_failure_denies_across_a_reboot_until_a_run_passes(node, cuda):
     cuda.corrupt(1, "spoil_output")
     node.configure(CONFIG)

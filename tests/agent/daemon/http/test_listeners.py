@@ -46,6 +46,7 @@ def is_closed(connection):
     return True
 
 
+@pytest.mark.slow
 def test_tcp_needs_tls_and_the_token_and_a_reload_rotates_both(node):
     trusting = issue(node, "first")
     node.configure(agent="autodetect = false\n" + "".join(f'{k} = "{v}"\n' for k, v in files(node).items()))
@@ -86,6 +87,7 @@ def test_tcp_needs_tls_and_the_token_and_a_reload_rotates_both(node):
     assert " error " not in node.log()
 
 
+@pytest.mark.slow
 def test_a_token_that_is_lost_by_the_next_start_closes_tcp_but_not_the_gate(node):
     node.configure(agent=f'autodetect = false\ntoken_file = "{node.root}/token"')
     assert node.healthctl("serve").returncode == 3
@@ -122,6 +124,7 @@ def test_a_bad_token_or_certificate_is_refused_by_name(node, changes, complaint)
         credentials.read(AgentTable(**files(node, **changes)))
 
 
+@pytest.mark.slow
 def test_idle_and_babbling_clients_cost_others_neither_tcp_nor_the_socket(node):
     node.serve()
     address, logged = ("127.0.0.1", node.port), node.log()

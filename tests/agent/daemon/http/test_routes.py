@@ -3,6 +3,7 @@ import re
 import stat
 from pathlib import Path
 
+import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from tests.plugins import Puppet
@@ -29,6 +30,7 @@ def test_whatever_acts_is_a_post_on_the_root_only_socket(node):
     assert node.request("/v1/drill", "POST", body="{")[0] == 400
 
 
+@pytest.mark.slow
 def test_replies_and_metrics_keep_the_node_s_text_as_text(node):
     puppet = Puppet(node, "p")
     puppet.do("fail", 'a "b"\nADMIT')

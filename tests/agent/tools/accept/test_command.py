@@ -70,6 +70,7 @@ def test_a_user_who_is_not_root_has_the_burn_in_run_through_sudo_with_its_job_an
     )
 
 
+@pytest.mark.slow
 def test_one_run_at_a_time_which_leaves_its_job_when_stopped_and_cancels_it_when_asked(node):
     for name, body in STUBS.items():
         node.write(f"slurm/{name}", f"#!/bin/sh\n{body}\n").chmod(0o755)

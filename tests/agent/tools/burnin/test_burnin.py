@@ -54,6 +54,7 @@ def in_mid_load(node, dcgm, *arguments):
             run.kill()
 
 
+@pytest.mark.slow
 def test_a_whole_node_runs_every_stage_in_order_and_leaves_its_evidence(node):
     gpu_node(node, count=2)
     Dcgm(node)
@@ -84,6 +85,7 @@ def test_a_whole_node_runs_every_stage_in_order_and_leaves_its_evidence(node):
     assert (suites.get("tests"), suites.get("failures"), suites.get("errors")) == ("14", "0", "0")
 
 
+@pytest.mark.slow
 def test_a_failure_shows_its_next_step_and_the_other_stages_still_run(node, dcgm):
     dcgm.answer(document(memory={1: outcome("Fail", "bad <cell> \x1b[2J")}), 226)
     done = burn_in(node)
@@ -97,6 +99,7 @@ def test_a_failure_shows_its_next_step_and_the_other_stages_still_run(node, dcgm
     assert (failure.get("type"), "bad <cell>" in failure.text) == ("DCGM_FAILED[TEST_FAILED]", True)
 
 
+@pytest.mark.slow
 def test_a_load_that_timed_out_is_gone_before_the_next_begins(node, dcgm):
     node.config.write_text(
         node.config.read_text().replace("[checks.dcgm]", "[checks.dcgm]\ntimeout_seconds = 2")
@@ -109,6 +112,7 @@ def test_a_load_that_timed_out_is_gone_before_the_next_begins(node, dcgm):
     )
 
 
+@pytest.mark.slow
 def test_on_a_terminal_the_table_has_colours(node, dcgm):
     ours, theirs = os.openpty()
     dcgm.answer(document(memory={1: outcome("Fail", "[bold]bad")}), 226)
@@ -140,6 +144,7 @@ def test_each_round_runs_a_self_test_of_its_own(node):
     assert len(drive.commands("start")) == 3
 
 
+@pytest.mark.slow
 def test_the_lease_turns_other_jobs_away_without_stopping_the_load_and_admits_its_own(node, dcgm):
     node.serve()
     with in_mid_load(node, dcgm, "--job", "7") as run:
@@ -160,6 +165,7 @@ def test_the_lease_turns_other_jobs_away_without_stopping_the_load_and_admits_it
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
 def test_however_it_is_ended_the_load_stops_the_lease_goes_and_the_result_is_not_green(node, dcgm, how):
     node.serve()
@@ -181,6 +187,7 @@ def test_however_it_is_ended_the_load_stops_the_lease_goes_and_the_result_is_not
     ]
 
 
+@pytest.mark.slow
 def test_a_failed_load_keeps_the_agents_gate_closed_until_a_whole_burn_in_passes(node, dcgm):
     node.serve()
     dcgm.answer(document(memory={1: outcome("Fail", "bad")}), 226)
@@ -205,6 +212,7 @@ def test_an_xid_that_a_load_brings_out_fails_the_last_stage(node, dcgm):
     assert [stages(node)[name]["status"] for name in ("passive", "passive_after")] == ["pass", "fail"]
 
 
+@pytest.mark.slow
 def test_it_runs_under_an_operators_pause_and_leaves_that_as_it_was(node, dcgm):
     node.serve().healthctl("pause", "--for", "3h", "--why", "new fans")
     before = node.gate()
@@ -212,6 +220,7 @@ def test_it_runs_under_an_operators_pause_and_leaves_that_as_it_was(node, dcgm):
     assert (node.gate(), "new fans" in before) == (before, True)
 
 
+@pytest.mark.slow
 def test_an_operator_who_pauses_the_node_meanwhile_ends_it(node, dcgm):
     with in_mid_load(node, dcgm) as run:
         node.healthctl("pause", "--for", "1h", "--why", "GPU reset")

@@ -117,6 +117,7 @@ def test_a_soak_that_is_cut_short_is_not_green():
     )
 
 
+@pytest.mark.slow
 def test_it_stops_at_a_drop_in_speed_and_still_looks_at_the_node(node):
     first = Puppet(node, "first", "load_puppet")
     first.do("speeds", "100 60")
@@ -129,6 +130,7 @@ def test_it_stops_at_a_drop_in_speed_and_still_looks_at_the_node(node):
     assert 'type="BURNIN[SLOWED]"' in next(node.root.glob("out/*/junit.xml")).read_text()
 
 
+@pytest.mark.slow
 def test_a_retest_prints_what_ran_and_a_new_gpu_voids_the_rest(node):
     node.configure(commands("first", "second"))
     gpus = install_gpus(node, count=2)

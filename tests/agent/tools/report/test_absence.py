@@ -56,6 +56,7 @@ def test_the_job_that_writes_the_report_is_not_one_to_wait_for(monkeypatch):
     ]
 
 
+@pytest.mark.slow
 def test_expect_takes_a_host_list_and_a_slurm_that_fails_costs_no_report(node, tmp_path):
     for name, text in (("sinfo", NODES), ("squeue", QUEUE)):
         node.write(f"bin/{name}", f"#!/bin/sh\nprintf %s '{text}'")

@@ -102,6 +102,7 @@ def test_a_damaged_result_is_a_row_and_never_a_crash(tmp_path_factory, at, cut, 
     assert (table.status in ("fail", "error"), "<table>" in exports.as_html(table)) == (True, True)
 
 
+@pytest.mark.slow
 def test_the_table_goes_to_the_terminal_a_page_and_a_spreadsheet(node, tmp_path):
     for name, rate, fails in [("gpu10", 6e9, "<script>\x1b"), ("gpu2", 3e9, ""), ("gpu1", 6e9, "")]:
         leave(tmp_path, name, stage("dcgm", fails=fails), stage("nvme_fio", rate))

@@ -281,6 +281,7 @@ CHECK = Check(description="Fans", settings=Settings, codes=(CODE,), probe=probe,
 """
 
 
+@pytest.mark.slow
 def test_a_third_partys_check_is_judged_again_where_it_is_installed(node, replay):
     node.write("site/fans.py", PLUGIN)
     node.write("site/fans-1.dist-info/METADATA", "Name: fans\nVersion: 1\n")

@@ -150,6 +150,7 @@ def test_the_agents_token_goes_even_from_an_operators_note(node):
     assert "try REDACTED" in replayed
 
 
+@pytest.mark.slow
 def test_a_command_that_prints_its_secrets_still_replays(node):
     table = """
 [checks.env]
