@@ -33,7 +33,7 @@ lab: $(VENV)/.test  ## Real Slurm, NFS, systemd and Prometheus, as root in priva
 
 lab-full: $(VENV)/.test  ## The lab, and all that CI leaves out: long tests, each Slurm, the newest Python
 	HEALTHCTL_LAB_FULL=1 HEALTHCTL_LAB_SLURM='24.11 22.05 26.05' tests/lab/run $(BIN)/python
-	tests/on-python newest SELECT=node
+	tests/on-python newest SELECT=
 
 soak: $(VENV)/.test  ## The lab's fault tests at full size: 200 kills and 100,000 runs
 	HEALTHCTL_KILLS=200 HEALTHCTL_RUNS=100000 HEALTHCTL_LAB_PREPARE= \

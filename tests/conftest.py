@@ -20,13 +20,6 @@ for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: None)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "node" in item.fixturenames:
-            item.add_marker(pytest.mark.node)
-
-
 @pytest.fixture
 def node():
     # Not tmp_path: a Unix socket's path must be short.

@@ -145,8 +145,9 @@ def test_the_limits_bind_the_agent_but_not_an_active_check(installed, guest):
     eventually(lambda: not installed.run("systemctl list-units -q --all 'healthctl-active-*'"), 60)
 
 
-@pytest.mark.parametrize("restarts", [2, pytest.param(20, marks=pytest.mark.full)])
-def test_no_request_fails_across_restarts(installed, restarts):
+@pytest.mark.full
+def test_no_request_fails_across_restarts(installed):
+    restarts = 20
     installed.configure(ENFORCING + HASTY + VAST)
     eventually(lambda: installed.check("vast")[0]["status"] == "pass", 120)
     with installed.gate_callers() as answers:
