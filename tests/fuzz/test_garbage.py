@@ -23,7 +23,7 @@ def test_endless_nesting_verifies_nothing(tmp_path):
 
 
 def test_endless_nesting_in_a_note_leaves_the_lease_taken():
-    assert own_formats.holder_with_note(DEEP).note.check == ""
+    assert own_formats.holder_with_note(DEEP, 5).note.check == ""
 
 
 @pytest.mark.parametrize("body", [DEEP, b"5", b'"an error"'], ids=["nested", "number", "string"])

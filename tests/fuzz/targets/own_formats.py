@@ -30,6 +30,7 @@ from agent.tools.report.merge import merge
 from agent.tools.snapshots import file as snapshot_file
 from agent.tools.snapshots.replay import replay
 from checks.contract.judging import plain
+from decoding import decode
 from tests.agent.tools.report.results import leave, stage
 from tests.fuzz.targets.registry import as_file, target, text
 from tests.node import REPOSITORY
@@ -124,16 +125,18 @@ def request_bodies(data):
         assert 0 <= action.seconds < float("inf")
 
 
-def holder_with_note(data):
+def holder_with_note(data, deadline):
     with as_file(data) as file, open(file, "r+b") as held:
-        leases._lock(held.fileno(), fcntl.F_OFD_SETLK, fcntl.F_WRLCK, 0, 5000)
+        leases._lock(held.fileno(), fcntl.F_OFD_SETLK, fcntl.F_WRLCK, 0, deadline * 1000)
         return leases._holder_of(str(file))
 
 
 @target('{"check":"vast","job":"42","since":1.5,"pid":7,"step":"stat /v","earlier_pids":[6],"owner":5}')
 def lease_notes(data):
     """The lock says that a lease is taken, whatever a torn write has left of its note."""
-    assert holder_with_note(data).deadline == 5
+    assert holder_with_note(data, 1 << 40).deadline == 1 << 40
+    # An overdue one ends if the processes that its note names are gone.
+    assert holder_with_note(data, 5) or decode(data[: leases._NOTE_BYTES], leases.Note).has_ended()
 
 
 def exchange(request, reply):
