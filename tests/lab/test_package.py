@@ -180,7 +180,9 @@ def test_a_restart_waits_for_no_unkillable_process_and_the_watchdog_replaces_a_f
         installed.run("fsfreeze -u /run/ice; umount -l /run/ice; rm -rf /run/ice* /run/stray.pid")
 
     # The running agent keeps the short watchdog. Under emulation, its successor could miss it while answering.
-    installed.run(f"rm -r {DROP_IN}; systemctl daemon-reload")
+    # systemd follows SIGABRT with SIGCONT, which could let the stopped agent accept the request as it dies.
+    guest.write(f"{DROP_IN}/lab.conf", "[Service]\nWatchdogSignal=SIGKILL\n")
+    installed.run("systemctl daemon-reload")
     frozen = installed.show("MainPID")
     installed.run(f"kill -STOP {frozen}")
     # Asked of the frozen agent, and answered by its successor.
@@ -191,7 +193,7 @@ def test_a_restart_waits_for_no_unkillable_process_and_the_watchdog_replaces_a_f
 
 @pytest.mark.full
 def test_removal_keeps_only_config_and_state_and_a_purge_keeps_nothing(installed):
-    installed.run("dpkg -r healthctl")
+    installed.run(f"rm -rf {DROP_IN}; dpkg -r healthctl")
     left = {path for path in installed.run(FILES).split() if not path.startswith("/var/lib/dpkg/")}
     assert left == {"/etc/healthctl", "/etc/default/healthctl", "/var/lib/healthctl"}
     assert installed.run("systemctl list-units -q --all 'healthctl*'; ss -Hltn sport 19400") == ""
