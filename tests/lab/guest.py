@@ -10,6 +10,7 @@ import socket
 import subprocess
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 from tests.node import eventually
@@ -84,6 +85,14 @@ class Guest:
         shutil.rmtree(self.folder)
 
     def _power_on(self, nvme):
+        try:
+            self._boot(nvme, BOOT_SECONDS / 2)
+        except TimeoutError as error:
+            warnings.warn(f"booting again, since {error}", stacklevel=1)
+            self._power_off()
+            self._boot(nvme, BOOT_SECONDS)
+
+    def _boot(self, nvme, seconds):
         # TCG by name: /dev/kvm can exist inside a virtual machine and yet never boot a kernel.
         command = shlex.split(f"""qemu-system-x86_64 -machine q35 -accel tcg -m 1536 -nodefaults -nic none
             -display none -serial file:console -qmp unix:qmp,server=on,wait=off
@@ -102,7 +111,7 @@ class Guest:
         self._qmp = Channel(self.folder / "qmp")
         self.qmp("qmp_capabilities")
         console = self.folder / "console"
-        deadline = time.monotonic() + BOOT_SECONDS
+        deadline = time.monotonic() + seconds
         # Asked once: QEMU holds requests until the guest reads them, and a backlog would slow the boot.
         greeting = self._shell.send({"command": "true", "timeout": BOOT_SECONDS, "stdin": ""}, timeout=5)
         while time.monotonic() < deadline and "Kernel panic" not in console.read_text():
