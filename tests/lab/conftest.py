@@ -2,6 +2,9 @@ import contextlib
 import itertools
 import json
 import os
+import subprocess
+import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -11,8 +14,8 @@ from tests.lab.guest import Guest
 from tests.lab.guest_agent import GuestAgent
 from tests.lab.hung_mount import HungMount
 from tests.lab.nfs import Nfs
-from tests.lab.slurm import VERSIONS, Cluster, installed
-from tests.node import eventually
+from tests.lab.slurm import VERSIONS, Cluster, installed, write_script
+from tests.node import REPOSITORY, eventually
 
 # With the `full` tests, these take about half of the time in a guest, which is worth a second boot.
 SECOND_GUEST = {"test_burnin", "test_deployment", "test_package"}
@@ -107,6 +110,28 @@ def slurm(slurm_version, lab_work):
             return clusters.enter_context(contextlib.closing(cluster)).start()
 
         yield start
+
+
+@pytest.fixture
+def open_to_all():
+    """A copy of the `healthctl` command that any user can run, though Python or the checkout is in root's home."""
+    with tempfile.TemporaryDirectory(prefix="hc-open-") as folder, contextlib.ExitStack() as mounts:
+        os.chmod(folder, 0o755)
+        os.mkdir(f"{folder}/run")
+        os.chmod(f"{folder}/run", 0o777)
+        sources = {"python": sys.base_prefix, "site": sysconfig.get_path("purelib"), "code": REPOSITORY}
+        for name, source in sources.items():
+            os.mkdir(target := f"{folder}/{name}")
+            subprocess.run(["mount", "--bind", "-o", "ro", source, target], check=True)
+            mounts.callback(subprocess.run, ["umount", "--lazy", target], check=True)
+        python = f"{folder}/python/bin/python{sysconfig.get_python_version()}"
+        write_script(
+            command := Path(folder, "healthctl"),
+            f"export LD_LIBRARY_PATH=${{LD_LIBRARY_PATH:-$STANDINS}}:{folder}/python/lib\n"
+            f"export PYTHONPATH={folder}/code:{folder}/site\n"
+            f'export HEALTHCTL_BIN=$0 XDG_RUNTIME_DIR=${{CUDA_STANDIN:-{folder}/run}}\nexec {python} -m agent "$@"',
+        )
+        yield command
 
 
 @pytest.fixture(scope="session")

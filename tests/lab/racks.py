@@ -7,6 +7,7 @@ code, result, progress = racks.run("--scopes", "rack")
 
 import json
 import shlex
+import shutil
 import signal
 
 from tests.node import HEALTHCTL
@@ -66,6 +67,16 @@ class Racks:
 
     def heal(self, name):
         self.cuda[name].heal()
+
+    def open_to_all(self):
+        """Let any user load the stand-ins."""
+        for cuda in self.cuda.values():
+            for folder in (cuda.folder, cuda.gpus.folder):
+                folder.chmod(0o777)
+                for link in folder.glob("*.so.*"):
+                    built = link.resolve()
+                    link.unlink()
+                    shutil.copy(built, link)
 
     def living(self):
         """The ranks that still hold a GPU."""

@@ -1,22 +1,15 @@
 """`healthctl collective` on real Slurm nodes, with the stand-in NCCL."""
 
-import contextlib
 import json
 import os
-import shutil
 import signal
-import subprocess
-import sys
-import sysconfig
-import tempfile
-from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.lab.racks import MB_PER_SECOND, flags, two_racks
-from tests.lab.slurm import HOOKS, write_script
-from tests.node import REPOSITORY, eventually
+from tests.lab.slurm import HOOKS
+from tests.node import eventually
 from tests.standins.cuda import EVERY_RANK, NCCL_REMOTE_ERROR, OUT_OF_MEMORY
 
 ONE_TRIAL = ("--tests", "all_reduce", "--paths", "nics", "--scopes", "whole")
@@ -236,39 +229,12 @@ def test_each_step_gets_all_gpus_however_the_job_asked_for_them(slurm):
     assert "the job has 1 of this node's 2 GPUs" in " ".join(racks.cluster.job_output(job).split())
 
 
-@pytest.fixture
-def open_to_all():
-    """A copy of the `healthctl` command that any user can run, though Python or the checkout is in root's home."""
-    with tempfile.TemporaryDirectory(prefix="hc-open-") as folder, contextlib.ExitStack() as mounts:
-        os.chmod(folder, 0o755)
-        os.mkdir(f"{folder}/run")
-        os.chmod(f"{folder}/run", 0o777)
-        sources = {"python": sys.base_prefix, "site": sysconfig.get_path("purelib"), "code": REPOSITORY}
-        for name, source in sources.items():
-            os.mkdir(target := f"{folder}/{name}")
-            subprocess.run(["mount", "--bind", "-o", "ro", source, target], check=True)
-            mounts.callback(subprocess.run, ["umount", "--lazy", target], check=True)
-        python = f"{folder}/python/bin/python{sysconfig.get_python_version()}"
-        write_script(
-            command := Path(folder, "healthctl"),
-            f"export LD_LIBRARY_PATH=$LD_LIBRARY_PATH:{folder}/python/lib PYTHONPATH={folder}/code:{folder}/site\n"
-            f'export HEALTHCTL_BIN=$0 XDG_RUNTIME_DIR=${{CUDA_STANDIN:-{folder}/run}}\nexec {python} -m agent "$@"',
-        )
-        yield command
-
-
 @pytest.mark.full
 def test_an_ordinary_user_runs_it_but_cannot_hand_over_a_verdict(open_to_all, slurm):
     racks = two_racks(slurm, nodes=4)
     racks.nodes["node3"].serve()
     racks.spoil("node3")
-    for cuda in racks.cuda.values():
-        for folder in (cuda.folder, cuda.gpus.folder):
-            folder.chmod(0o777)
-            for link in folder.glob("*.so.*"):
-                built = link.resolve()
-                link.unlink()
-                shutil.copy(built, link)
+    racks.open_to_all()
     nobody = ("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups")
     command = (open_to_all, "collective", *racks.SETTINGS, *ONE_TRIAL, "--drain")
     done = racks.cluster.run(*nobody, "salloc", "--nodes=4", *command, check=False, timeout=200)

@@ -4,6 +4,7 @@
 #define _GNU_SOURCE
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <dlfcn.h>
+#include <errno.h>
 #include <glob.h>
 #include <libgen.h>
 #include <nvml.h>
@@ -227,7 +228,7 @@ static const char *pids(const char *written) {
     size_t length = *living = 0;
     for (size_t i = 0; i < found.gl_pathc && length < sizeof living - 16; i++) {
         int pid = atoi(strrchr(found.gl_pathv[i], '-') + 1);
-        if (!kill(pid, 0)) length += sprintf(living + length, "%d ", pid);
+        if (!kill(pid, 0) || errno == EPERM) length += sprintf(living + length, "%d ", pid);
     }
     globfree(&found);
     return living;
