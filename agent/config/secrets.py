@@ -82,6 +82,14 @@ def masked(value: Any, key: str = "") -> Any:
     return arguments
 
 
+def each_string(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {change(key): each_string(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [each_string(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
 def _is_command(key: str, value: Any) -> bool:
     wanted = key.endswith(("command", "args", "argv", "arguments"))
     return wanted and isinstance(value, list) and all(isinstance(item, str) for item in value)

@@ -6,7 +6,7 @@ import socket
 import time
 
 from agent.config import files
-from agent.errors import UsageError
+from agent.errors import UsageError, error_text
 from decoding import decode
 
 TYPE_CHECKING = False
@@ -92,7 +92,7 @@ def _exchange(
                     watch(message)
         problem = "the connection closed"
     except (OSError, ValueError) as error:
-        problem = getattr(error, "strerror", None) or str(error)
+        problem = error_text(error)
         if isinstance(error, PermissionError):
             failure = ForbiddenError
     if status == b"200":  # it took the work on, so doing that again here could do it twice

@@ -38,7 +38,7 @@ if [ -z "$SLURM_JOB_ID" ]; then
     shift
     BURNIN_OUTPUT=${BURNIN_OUTPUT:-$PWD}/burnin-$(date -u +%Y%m%dT%H%M%SZ)
     export BURNIN_OUTPUT
-    mkdir "$BURNIN_OUTPUT" || exit 3
+    mkdir -m 755 "$BURNIN_OUTPUT" || exit 3 # root on the nodes may be squashed
     status=0
     for node in $nodes; do
         sbatch --nodelist="$node" --output="$BURNIN_OUTPUT/$node.out" "$0" "$@" || status=3
@@ -67,10 +67,7 @@ scontrol show topology >"$BURNIN_RESULTS/topology.conf" 2>/dev/null # it gives t
 on_each_node='
     trap : INT TERM
     sudo=
-    if [ "$(id -u)" != 0 ]; then
-        sudo="sudo -n"
-        umask 022 # sudo keeps it, and the user must be able to read the results
-    fi
+    [ "$(id -u)" = 0 ] || sudo="sudo -n"
     $sudo "$HEALTHCTL_BIN" burnin --job "$SLURM_JOB_ID" --node "$SLURMD_NODENAME" --output "$BURNIN_RESULTS" "$@"
     if [ $? = 2 ] && [ "$BURNIN_DRAIN" = 1 ]; then
         case $(sinfo --noheader --Node --nodes="$SLURMD_NODENAME" --format=%E | head -n 1) in

@@ -85,6 +85,8 @@ def run(arguments: argparse.Namespace) -> int:
         and config.paths.runtime == user_runtime_folder()
     ):
         raise UsageError("only root may run a burn-in on this node")
+    if "SUDO_UID" in os.environ:
+        os.umask(0o022)  # sudo keeps the user's umask, which could hide root's results from that user
     node = arguments.node or config.slurm.node_name()
     if not re.fullmatch(r"\w[\w.-]{0,127}", node):
         raise UsageError(f"{node!r} is not a node's name")

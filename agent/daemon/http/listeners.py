@@ -17,7 +17,7 @@ from aiohttp.web_server import Server
 
 from agent.config.files import split_address
 from agent.daemon.http.routes import Routes, line
-from agent.errors import UsageError
+from agent.errors import UsageError, error_text
 
 MAX_CONNECTIONS = 64  # on TCP; one more evicts the one that has gone longest without a request
 MAX_UNANSWERED_BYTES = 32 << 10  # that a TCP client may send ahead of its replies
@@ -41,7 +41,7 @@ def bind_unix(path: str) -> socket.socket:
             os.umask(mask)
         listener.listen(1024)
     except OSError as error:
-        raise UsageError(f"cannot listen on {path}: {error.strerror or error}; see paths.socket") from None
+        raise UsageError(f"cannot listen on {path}: {error_text(error)}; see paths.socket") from None
     return listener
 
 

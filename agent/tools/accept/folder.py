@@ -11,7 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from agent.config.hostlist import compress
-from agent.errors import UsageError
+from agent.errors import UsageError, error_text
 from agent.tools.accept.jobs import Job, Outcome, Result, outcome_of
 from agent.tools.burnin.groups import ACCEPTANCE_FILE, GROUP_FILE, Acceptance, Group, GroupResult
 from agent.tools.burnin.results import FILE, NodeResult
@@ -39,7 +39,7 @@ def read(path: Path, kind: type[T]) -> T:
     try:
         value: T = decode(text_of(path.read_bytes()), kind)
     except (ValueError, PermissionError) as error:
-        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        raise UsageError(f"cannot read {path}: {error_text(error)}") from None
     return value
 
 
@@ -48,6 +48,10 @@ def last_line(path: Path) -> str:
         log.seek(max(0, os.fstat(log.fileno()).st_size - 4096))
         return log.read(4096).decode(errors="replace").strip().rpartition("\n")[2][-300:]
     return ""
+
+
+def _is_ours(path: Path) -> bool:
+    return path.stat().st_uid == os.geteuid()
 
 
 class Folder:
@@ -101,8 +105,11 @@ class Folder:
         folder = self.of(job)
         folder.mkdir(exist_ok=True)
         write(folder / JOB_FILE, job)
-        if job.test.program == "burnin" and os.geteuid() and folder.stat().st_uid == os.geteuid():
-            folder.chmod(0o755 if job.ended else 0o1777)  # it runs under sudo, and root may be squashed
+        if job.test.program == "burnin" and os.geteuid():  # it runs under sudo, and root may be squashed
+            for parent in filter(_is_ours, (self.path, folder.parent)):
+                parent.chmod(parent.stat().st_mode | 0o011)
+            if _is_ours(folder):
+                folder.chmod(0o755 if job.ended else 0o1777)
 
     def outcome(self, job: Job) -> Outcome | None:
         """None if the job never started."""

@@ -44,17 +44,14 @@ def as_root() -> list[str]:
 
 
 def script(job: Job, folder: Path) -> str:
-    start = "exec"
     if job.test.program == "burnin":
-        if as_root():  # sudo keeps the user's umask, which could hide root's results from that user
-            start = "umask 022; exec"
         own = ["burnin", *job.options.burnin, "--node", job.group.name, "--output", str(folder)]
         command = f'{shlex.join([*as_root(), *healthctl(), *own])} --job "$SLURM_JOB_ID"'
     else:
         command = shlex.join([*healthctl(), "accept", "--in-job", str(folder)])
     # sbatch hands on its own environment, in which PATH may be only `bin_dir`.
     path = shlex.quote(os.environ.get("PATH", os.defpath))
-    return f'export PATH={path}:"$PATH"; unset SLURM_TIME_FORMAT; {start} {command}'
+    return f'export PATH={path}:"$PATH"; unset SLURM_TIME_FORMAT; exec {command}'
 
 
 def sbatch_arguments(job: Job, name: str, folder: Path, site: Sequence[str]) -> list[str]:

@@ -8,12 +8,13 @@ from collections.abc import Callable
 
 import msgspec
 
+from agent.config import secrets
 from agent.engine.results import Record
 from agent.errors import UsageError
 from agent.tasks import in_thread
 from agent.tools.burnin import junit
 from agent.tools.burnin.results import FILE, NodeResult
-from checks.contract.judging import encode
+from checks.contract.judging import encode, plain
 
 _PATIENCE_SECONDS = 30.0
 
@@ -32,9 +33,13 @@ class Folder:
         return f"{self.path}/raw/round-{number}/{stage}"
 
     async def keep(self, raw_folder: str, record: Record) -> None:
-        """What the probe saw and the judge was given."""
+        """What the probe saw and the judge was given. Secrets are removed, since other users read it."""
         if record.case:
-            content = msgspec.json.format(encode(record.case))
+            case = plain(record.case)
+            case["settings"] = secrets.masked(case["settings"])
+            if scrub := secrets.of_check(record.case.settings):
+                case = secrets.each_string(case, scrub)
+            content = msgspec.json.format(encode(case))
             await self._attempt(lambda: _replace(f"{raw_folder}/{record.result.name}.json", content))
 
     async def discard(self, stage: str, number: int) -> None:

@@ -110,7 +110,8 @@ class NodeSide:
                 with self._context(FACTS_SECONDS) as context:
                     if any(gpu.pids for gpu in (await idle.survey(context, self._settings, idle=False))[1]):
                         return
-            elif self._node.leases.holder("gpus"):
+            # Only root can read root's leases, so others do not wait. These ranks do not stop a load's start.
+            elif os.geteuid() != 0 or self._node.leases.holder("gpus"):
                 return
             await asyncio.sleep(0.5)
         raise ProbeError(BUSY("", f"--beside-load was given, but no load came in {seconds:g} s"))

@@ -11,6 +11,7 @@ import msgspec
 
 from agent.config.build import Document
 from agent.config.files import merge
+from agent.errors import error_text
 from agent.state import keys
 from agent.state.silences import Silence
 from agent.state.store import Store
@@ -63,7 +64,7 @@ def ask(site: Site, look: Look) -> Agent | str:
         checks, silences = report["checks"], msgspec.convert(report.get("silences", []), list[Silence])
         return Agent(_CREDENTIALS.unpack(sender[0][2])[0] if sender else 0, checks, silences)
     except OSError as error:
-        return str(error.strerror or error)
+        return error_text(error)
     except (ValueError, LookupError, TypeError):
         return "its reply is not a report"
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from agent.clock import iso
 from agent.display import seconds_of
-from agent.errors import UsageError
+from agent.errors import UsageError, error_text
 from agent.reasons import NO_REPORT
 from agent.tools.burnin.groups import ACCEPTANCE_FILE, GROUP_FILE, Acceptance, Group, GroupResult
 from agent.tools.burnin.results import FILE, NodeResult
@@ -148,9 +148,8 @@ class _Reader:
     def _unreadable(self, place: str, what: str, error: Exception) -> None:
         name = os.path.basename(place)
         node = named[1] if (named := _FOLDER.fullmatch(name)) else name
-        why = getattr(error, "strerror", None) or error
         action = "Make it readable, or restore it. Or else move that result away, and run its test again."
-        finding = NO_REPORT(node, f"cannot read {what}: {why}", action=action)
+        finding = NO_REPORT(node, f"cannot read {what}: {error_text(error)}", action=action)
         self.found.problems.setdefault(node, []).append(finding)
 
 

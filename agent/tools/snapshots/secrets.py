@@ -4,7 +4,7 @@ They are found in the settings, then replaced wherever they occur: a command may
 observation. A finding has the same mark in its place, so a replay still agrees.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,6 +14,7 @@ from agent.config.secrets import (
     SECRET_NAME,
     SHORTEST_DISTINCT,
     SHORTEST_SECRET,
+    each_string,
     env_values,
     masked,
     ordinary_values,
@@ -50,13 +51,13 @@ def remove(
         scrub = thoroughly if any(passwords_in(own)) else gently
         if check["case"]:
             check["case"]["settings"] = masked(check["case"]["settings"])
-        return _each_string(check, scrub)
+        return each_string(check, scrub)
 
-    cleaned: dict[str, Any] = _each_string(content | {"checks": [], "config": {}}, thoroughly)
+    cleaned: dict[str, Any] = each_string(content | {"checks": [], "config": {}}, thoroughly)
     cleaned["checks"] = [clean(check) for check in checks]
     for name, table in tables.items():
-        tables[name] = _each_string(masked(table), thoroughly if any(passwords_in(table)) else gently)
-    cleaned["config"] = _each_string(content["config"], gently)
+        tables[name] = each_string(masked(table), thoroughly if any(passwords_in(table)) else gently)
+    cleaned["config"] = each_string(content["config"], gently)
     return cleaned
 
 
@@ -79,11 +80,3 @@ def vocabulary(kinds: Iterable[Any]) -> set[str]:
             seen.add(id(item))
             pending += msgspec.structs.astuple(item)
     return words
-
-
-def _each_string(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {change(key): _each_string(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_each_string(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value

@@ -10,7 +10,7 @@ import pytest
 from agent import cli
 from agent.errors import UsageError
 from agent.tools.accept import steps
-from agent.tools.accept.folder import write
+from agent.tools.accept.folder import Folder, write
 from agent.tools.accept.jobs import Job, Options
 from agent.tools.accept.queue import script
 from agent.tools.burnin.groups import Group
@@ -52,7 +52,7 @@ def test_bad_arguments_are_refused_before_slurm_is_asked(arguments, message, tmp
 def test_a_user_who_is_not_root_has_the_burn_in_run_through_sudo_with_its_job_and_options(
     tmp_path, monkeypatch
 ):
-    (sudo := tmp_path / "sudo").write_text('#!/bin/sh\nprintf "%s\\n" "$(umask)" "$@"\n')
+    (sudo := tmp_path / "sudo").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
     sudo.chmod(0o755)
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -62,12 +62,27 @@ def test_a_user_who_is_not_root_has_the_burn_in_run_through_sudo_with_its_job_an
         number=1, test=steps.Test("nodes", "burnin"), group=Group("node", "n1", ["n1"]), options=options
     )
     ran = subprocess.check_output(
-        ["/bin/sh", "-c", script(job, Path("/a $b"))], env={"SLURM_JOB_ID": "7"}, text=True, umask=0o077
+        ["/bin/sh", "-c", script(job, Path("/a $b"))], env={"SLURM_JOB_ID": "7"}, text=True
     )
     assert (
         "|".join(ran.splitlines())
-        == "0022|-n|/opt/my tools/healthctl|burnin|--for|1h|--node|n1|--output|/a $b|--job|7"
+        == "-n|/opt/my tools/healthctl|burnin|--for|1h|--node|n1|--output|/a $b|--job|7"
     )
+
+
+def test_a_squashed_root_can_reach_the_folder_of_a_users_burn_in(tmp_path, monkeypatch):
+    folder = Folder(tmp_path / "racks")
+    job = Job(
+        number=1, test=steps.Test("nodes", "burnin"), group=Group("node", "n1", ["n1"]), options=Options()
+    )
+    way = [folder.path, folder.path / "jobs", folder.of(job)]
+    user = os.geteuid() or 1000
+    for path in way:
+        path.mkdir(0o700)  # as under umask 077
+        os.chown(path, user, -1)
+    monkeypatch.setattr(os, "geteuid", lambda: user)
+    folder.save_job(job)
+    assert [path.stat().st_mode & 0o007 for path in way] == [0o1, 0o1, 0o7]
 
 
 @pytest.mark.slow

@@ -54,6 +54,28 @@ def in_mid_load(node, dcgm, *arguments):
             run.kill()
 
 
+def test_the_results_hold_no_password_of_the_config(node):
+    node.configure(
+        '[checks.bmc]\ntype = "command"\nenv = { API_TOKEN = "token98765" }\n'
+        """command = ["sh", "-c", "echo logged in with $API_TOKEN $0", "--password=secret12345"]"""
+    )
+    assert burn_in(node, "--only=passive").returncode < 2
+    files = {path.name: path.read_text() for path in node.root.glob("out/**/*") if path.is_file()}
+    assert [name for name, text in files.items() if "token98765" in text or "secret12345" in text] == []
+    seen = json.loads(files["bmc.json"])
+    assert seen["settings"]["env"] == {"API_TOKEN": "REDACTED"}
+    assert seen["observation"]["outcome"]["stdout"] == "logged in with REDACTED --password=REDACTED\n"
+
+
+@pytest.mark.parametrize(("env", "mode"), [({"SUDO_UID": "1000"}, 0o644), ({}, 0o600)], ids=["sudo", "plain"])
+def test_whoever_used_sudo_can_read_the_results_whatever_their_umask(node, env, mode):
+    node.configure('[checks.ok]\ntype = "command"\ncommand = ["true"]')
+    own = {name: value for name, value in node.env.items() if name != "SUDO_UID"}
+    command = [HEALTHCTL, "burnin", "--only=passive", "--output", node.root / "out"]
+    subprocess.run(command, env=own | env, umask=0o077, timeout=node.patience)
+    assert [path.stat().st_mode & 0o777 for path in node.root.glob("out/*/burnin.json")] == [mode]
+
+
 @pytest.mark.slow
 def test_a_whole_node_runs_every_stage_in_order_and_leaves_its_evidence(node):
     gpu_node(node, count=2)
