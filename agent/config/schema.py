@@ -82,6 +82,7 @@ class GateTable(BaseSettings, frozen=True):
 
     @property
     def afresh(self) -> bool:
+        """Every request runs the checks again, as for `validate`. The fleet guard does not apply to such a gate."""
         return self.max_age_seconds == 0
 
 

@@ -22,11 +22,11 @@ from agent.gates.policy import Decision, Objection
 from agent.state.standing import Episode, NodeState, Standing
 from checks import Finding
 
-_STEADY_SECONDS = 3600.0  # finds a drain of ours that we never heard of
+_STEADY_SECONDS = 3600.0  # for a healthy node, in case a hook drained it without telling the agent
 # The first and the longest wait between two looks, which doubles each time.
-_CLOSELY = (1.0, 60.0)  # a node that someone may resume unfit, and a failed call
-_LOOSELY = (10.0, 300.0)  # what a whole fleet can be in at once
-_IDLE_RETRY = (1.0, 300.0)  # a failed call of a node that has nothing to ask for
+_FAST_POLL = (1.0, 60.0)  # for a faulty node, which someone may resume, and after a failed call
+_SLOW_POLL = (10.0, 300.0)  # for states that all nodes can be in at once
+_IDLE_RETRY = (1.0, 300.0)  # after a failed call, if the node needs no change in Slurm
 _VALIDATING_SECONDS = 2.0
 _VALIDATE_RETRY = (60.0, 1800.0)
 _PROLOG_SECONDS = 60.0  # how long after a denial the prolog may drain the node
@@ -69,7 +69,7 @@ def _note_boot(state: Standing, now: Moment) -> None:
 
 def _take_news(state: Standing, seen: Observation, now: Moment) -> list[Action]:
     match seen.news:
-        case m.Look():
+        case m.LookNow():
             state.look_at = state.look_wait = 0.0
         case m.Hooked(name):
             if name and name != seen.name:
@@ -85,18 +85,18 @@ def _take_news(state: Standing, seen: Observation, now: Moment) -> list[Action]:
             return _note_update(state, seen, update, now)
         case m.CallFailed(asked, cause, unknown_node):
             if isinstance(asked, m.ReadPeers) and asked.neighbours:
-                offences.note_failed_look(state)
+                offences.note_failed_neighbour_read(state)
             # A login node can share the config. Slurm has never called a hook there, and has nothing to drain.
             is_spare = (
                 unknown_node and isinstance(asked, m.ReadNode) and not state.hooked and seen.decision.admits
             )
             state.unreachable = "" if is_spare else state.unreachable or cause
-            wait = _next_wait(state, _CLOSELY if state.episode else _IDLE_RETRY)
+            wait = _next_wait(state, _FAST_POLL if state.episode else _IDLE_RETRY)
             _look_after(state, seen, now, _STEADY_SECONDS if is_spare else wait)
         case m.RebootNotSaved():
             offences.take_back_reboot(state, seen.decision.denials)
             state.move, state.why = "wait", "no reboot is asked for while the state cannot be saved"
-            _look_after(state, seen, now, _next_wait(state, _CLOSELY))
+            _look_after(state, seen, now, _next_wait(state, _FAST_POLL))
         case m.Validated(denial) if state.owes_validate:
             _note_validate(state, denial, now)
         case m.JobDenied(at):
@@ -142,7 +142,7 @@ def _note_gate(state: Standing, seen: Observation, now: Moment) -> None:
     if not all(map(is_debt, denials)):
         state.obstacle = ""
     if episode := state.episode or (Episode() if denials else None):
-        # Grace is no reason to return a node. The wait runs beside a `validate` that is owed.
+        # Grace is no reason to return a node. `undrain_after_seconds` keeps counting while `validate` is owed.
         troubled = any(o.waived == "grace" for o in _of_results(seen, decision.objections)) or not all(
             map(is_debt, denials)
         )
@@ -160,13 +160,13 @@ def _bring_look_forward(state: Standing, seen: Observation, now: Moment) -> None
     first = guard.key_of(denials[0]) if denials else None
     would = [o.finding.marker for o in seen.decision.objections[:1]] if not seen.enforce else None
     open_since = state.episode.open_since if state.episode and not (denials or seen.awaits_results) else None
-    gist = f"{first} {open_since} {would} {zlib.crc32(repr(seen.slurm).encode())}"
-    if gist == state.gist:
+    summary = f"{first} {open_since} {would} {zlib.crc32(repr(seen.slurm).encode())}"
+    if summary == state.gist:
         return
-    state.gist = gist
-    if state.unreachable and denials and state.look_wait > _CLOSELY[1]:
+    state.gist = summary
+    if state.unreachable and denials and state.look_wait > _FAST_POLL[1]:
         due = state.look_at
-        _look_after(state, seen, now, _next_wait(state, _CLOSELY))
+        _look_after(state, seen, now, _next_wait(state, _FAST_POLL))
         state.look_at = min(state.look_at, due)
     if state.unreachable or isinstance(seen.news, m.NodeRead | m.Updated):  # those plan the next look
         return
@@ -193,7 +193,7 @@ def _act_on_reading(state: Standing, seen: Observation, node: NodeState, now: Mo
     is_return = next_move.move in ("undrain", "resume")
     if (
         state.doubt
-        and (is_return or offences.seconds_to_next_look(state, now) <= 0)
+        and (is_return or offences.seconds_to_neighbour_read(state, now) <= 0)
         and next_move.move != "drain"
     ):
         return [*actions, m.ReadPeers(node.partitions, neighbours=True)]
@@ -237,7 +237,7 @@ def _is_our_prolog_error(state: Standing, node: NodeState) -> bool:
 
 
 def _note_update(state: Standing, seen: Observation, update: m.Update, now: Moment) -> list[Action]:
-    """Take the node's new state for granted, which spares Slurm a reading."""
+    """Assume the node's new state, so that Slurm need not be read again."""
     assert state.seen
     actions: list[Action] = [SlurmUpdated(update.move, update.why, update.check)]
     node = state.seen
@@ -267,15 +267,15 @@ def _note_update(state: Standing, seen: Observation, update: m.Update, now: Mome
 def _plan_look(state: Standing, seen: Observation, now: Moment) -> None:
     lately_denied = bool(state.denied_at) and 0 <= now.wall - state.denied_at[-1] < _PROLOG_SECONDS
     if seen.validating or (state.owes_validate and not state.validate_denial and not state.paused):
-        wait = _next_wait(state, (1.0, _VALIDATING_SECONDS) if seen.validating else _CLOSELY)
+        wait = _next_wait(state, (1.0, _VALIDATING_SECONDS) if seen.validating else _FAST_POLL)
     elif state.faults or state.owes_validate or state.repeat_offender or (lately_denied and not state.ours):
-        wait = _next_wait(state, _CLOSELY)
+        wait = _next_wait(state, _FAST_POLL)
     elif state.move == "wait" or (state.seen and state.seen.is_out):
-        wait = _next_wait(state, _LOOSELY)
+        wait = _next_wait(state, _SLOW_POLL)
     else:
         wait = _STEADY_SECONDS
     _look_after(state, seen, now, wait)
-    waits = [guard.seconds_to_next_count(state, now), offences.seconds_to_next_look(state, now)]
+    waits = [guard.seconds_to_next_count(state, now), offences.seconds_to_neighbour_read(state, now)]
     state.look_at = min(state.look_at, *(now.uptime + max(wait, 0) + 0.001 for wait in waits))
     if state.ours and state.episode and state.episode.open_since is not None:
         due = state.episode.open_since + seen.slurm.undrain_after_seconds

@@ -1,4 +1,4 @@
-"""Which faults are the node's own, and what it owes for them. A part of the controller, and as pure."""
+"""Which faults are the node's own, and what it owes for them. Part of the controller; no I/O."""
 
 from msgspec import structs
 

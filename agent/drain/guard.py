@@ -31,7 +31,7 @@ def key_of(objection: Objection) -> Key:
 
 
 def excusable(state: Standing, seen: Observation) -> dict[Key, Objection]:
-    """What the guard could waive. One finding that it does not cover takes its whole cause off the list."""
+    """What the guard could waive. A cause is left out if any of its findings cannot be waived."""
     denials = seen.decision.denials
     refused = {key_of(o) for o in denials if not debts.is_excusable(state, seen, o)}
     return {key_of(o): o for o in reversed(denials) if key_of(o) not in refused}

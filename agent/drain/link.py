@@ -66,7 +66,7 @@ class Link:
         """From now on, act unasked: validate the node when it owes that, and with `manage` call Slurm."""
         self._following = True
         self._tasks.start(self._watch_fallback_notes())
-        self._step(m.Look())
+        self._step(m.LookNow())
 
     def stop(self) -> None:
         self._following = False
@@ -83,7 +83,7 @@ class Link:
             await asyncio.sleep(0.01)
         self._syncs.append(answers)
         try:
-            self._step(m.Look())
+            self._step(m.LookNow())
             while self._calling or self._standing.validating:
                 self._idle.clear()
                 await self._idle.wait()
@@ -146,7 +146,7 @@ class Link:
             )
             if not seen.enforce and seen.decision.objections and state.why != before.why:
                 log.warning("slurm: %s", state.why)
-        self._mark_for_the_shell()
+        self._write_unfit_marker()
         # Last, since a subscriber may bring about the next step.
         for action in actions:
             if isinstance(action, kinds.Event):
@@ -191,7 +191,7 @@ class Link:
         )
         self._timer = asyncio.get_running_loop().call_later(max(wait, 0) + 0.001, self._step)
 
-    def _mark_for_the_shell(self) -> None:
+    def _write_unfit_marker(self) -> None:
         unfit = self._standing.current.is_unfit
         if self._node.store.writable and unfit != self._marked_unfit:
             self._marked_unfit = unfit

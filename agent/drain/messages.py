@@ -38,7 +38,7 @@ SlurmCall = ReadNode | ReadPeers | Update
 Action = SlurmCall | Validate | Event  # an event is to be published
 
 
-class Look(Struct, frozen=True):
+class LookNow(Struct, frozen=True):
     """Read Slurm's state now: the agent has started, or `slurm sync` asks."""
 
 
@@ -95,7 +95,7 @@ class Silenced(Struct, frozen=True):
 
 
 News = (
-    Look
+    LookNow
     | Hooked
     | NodeRead
     | PeersRead

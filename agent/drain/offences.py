@@ -1,4 +1,4 @@
-"""Counting drains toward REPEAT_OFFENDER, and allowing a reboot. A part of the controller, and as pure."""
+"""Counting drains toward REPEAT_OFFENDER, and allowing a reboot. Part of the controller; no I/O."""
 
 import math
 
@@ -10,13 +10,13 @@ from agent.drain.messages import Observation, PeersRead
 from agent.drain.reasons import marker_in
 from agent.events.kinds import DrainCounted
 from agent.gates.policy import Objection
-from agent.state.standing import Doubt, Standing
+from agent.state.standing import ProvisionalDrain, Standing
 from agent.text import DRAIN_PREFIX, span
 
-# Seconds after a drain at which to look at the neighbours. The second is past their next run of a check.
-_LOOKS = (2.0, 40.0)
+# When to read the neighbours' states after a drain. By the second time they have run their checks again.
+_READ_AFTER_SECONDS = (2.0, 40.0)
 _SAME_TIME_SECONDS = 90.0
-_MOST_FAILED_LOOKS = 3
+_MOST_FAILED_READS = 3
 _REMEMBERED_REBOOTS = 200
 
 
@@ -32,15 +32,15 @@ def count_drain(state: Standing, seen: Observation, now: Moment) -> list[DrainCo
     state.episode = structs.replace(state.episode, counted=True)
     state.drains = (*(at for at in state.drains if now.since(at) < slurm.drain_window_seconds), now)
     if not state.repeat_offender:
-        state.doubt = Doubt(finding.marker, now, delay=now.since(fault.since or now))
+        state.doubt = ProvisionalDrain(finding.marker, now, delay=now.since(fault.since or now))
         if len(state.drains) >= slurm.max_drains:
             often = f"{len(state.drains)} times in {span(slurm.drain_window_seconds)}"
             state.repeat_offender = f"drained {often}, last for {finding}"
     return [DrainCounted(check, finding)]
 
 
-def seconds_to_next_look(state: Standing, now: Moment) -> float:
-    return _LOOKS[state.doubt.looks] - now.since(state.doubt.at) if state.doubt else math.inf
+def seconds_to_neighbour_read(state: Standing, now: Moment) -> float:
+    return _READ_AFTER_SECONDS[state.doubt.looks] - now.since(state.doubt.at) if state.doubt else math.inf
 
 
 def note_neighbours(state: Standing, seen: Observation, peers: PeersRead, now: Moment) -> None:
@@ -58,17 +58,17 @@ def note_neighbours(state: Standing, seen: Observation, peers: PeersRead, now: M
     )
     if shared:
         state.drains, state.repeat_offender = tuple(at for at in state.drains if at != doubt.at), ""
-    looks = sum(now.since(doubt.at) >= after for after in _LOOKS)
-    # A look that came early was the last before a return.
-    is_last = shared or looks == len(_LOOKS) or looks == doubt.looks
+    looks = sum(now.since(doubt.at) >= after for after in _READ_AFTER_SECONDS)
+    # A read that came early was the last one before the node returns.
+    is_last = shared or looks == len(_READ_AFTER_SECONDS) or looks == doubt.looks
     state.doubt = None if is_last else structs.replace(doubt, looks=looks)
 
 
-def note_failed_look(state: Standing) -> None:
+def note_failed_neighbour_read(state: Standing) -> None:
     """A listing that always fails must not keep the node out."""
     if doubt := state.doubt:
         failed = doubt.failed_looks + 1
-        state.doubt = structs.replace(doubt, failed_looks=failed) if failed < _MOST_FAILED_LOOKS else None
+        state.doubt = structs.replace(doubt, failed_looks=failed) if failed < _MOST_FAILED_READS else None
 
 
 def wants_reboot(state: Standing, denials: list[Objection]) -> bool:

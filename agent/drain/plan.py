@@ -1,4 +1,4 @@
-"""The move to make in Slurm, given a fresh reading of the node. A part of the controller, and as pure."""
+"""The move to make in Slurm, given a fresh reading of the node. Part of the controller; no I/O."""
 
 from msgspec import Struct
 
@@ -16,7 +16,7 @@ _PROLOG_END_SECONDS = 30.0  # from a denial until the prolog has made its calls 
 
 
 class Plan(Struct, frozen=True):
-    """`leave` needs no second look unless the gate changes; `wait` does."""
+    """After `wait`, Slurm is read again soon. After `leave`, only when the gate changes, and about hourly."""
 
     move: Move
     why: str
@@ -24,8 +24,8 @@ class Plan(Struct, frozen=True):
 
 
 def plan(state: Standing, seen: Observation, denials: list[Objection], node: NodeState, now: Moment) -> Plan:
-    if hands_off := _hands_off(state, seen, denials, node):
-        why, obstacle = hands_off
+    if untouchable := _why_not_to_touch(state, seen, denials, node):
+        why, obstacle = untouchable
         is_healthy = all(is_debt(denial) for denial in denials)
         return Plan(
             "wait" if denials or state.ours else "leave", why, obstacle if node.is_out and is_healthy else ""
@@ -46,7 +46,7 @@ def is_debt(objection: Objection) -> bool:
     return objection.finding.code == OWED.code
 
 
-def _hands_off(
+def _why_not_to_touch(
     state: Standing, seen: Observation, denials: list[Objection], node: NodeState
 ) -> tuple[str, Obstacle] | None:
     flags = node.flags
@@ -100,7 +100,7 @@ def _bring_back(state: Standing, seen: Observation, node: NodeState, now: Moment
     # UNDRAIN where it will do, since RESUME also lifts DOWN and a reboot that came in meanwhile.
     move: Move = "resume" if "DOWN" in node.flags else "undrain"
     episode, wanted = state.episode, seen.slurm.undrain_after_seconds
-    # Its failure would drain the node again, for a reason that no longer looks like ours.
+    # When a denied prolog ends, Slurm drains the node again, with a reason that is not ours.
     if move == "undrain" and not _is_idle(node) and _denied_just_now(state, now):
         return Plan("wait", "a prolog that was denied may still be running")
     if not seen.enforce:

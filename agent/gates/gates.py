@@ -127,7 +127,7 @@ class Gates:
         )
 
     async def _wait_for_validate(self, request: _Request) -> None:
-        """A job that arrives while the node is proving itself is better kept waiting than turned away."""
+        """If `validate` is running, make the job wait instead of denying it."""
         kept = request.gate.budget_seconds * _RENEWAL_SHARE
         while self._standing.validating and request.seconds_left() > kept:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
@@ -148,7 +148,7 @@ class Gates:
     async def _renew_voided(self, request: _Request) -> None:
         """Renew what an event or a reload voided while the gate waited. A job's end since then does not count.
 
-        Once only, since a storm has no end; after that, just the checks that yet another reload has added.
+        Only once, because events may never stop. After that, run only the checks that a later reload added.
         """
         await self._node.watchers.take_in()
         first = request.run
@@ -178,7 +178,7 @@ class Gates:
         return outdated and not self._holds.blocked_reason(latest.spec)
 
     def _is_fit_for_loads(self, request: _Request) -> bool:
-        """Loading a GPU that the passive checks know to be bad teaches nothing."""
+        """Active checks run only if the passive checks admit."""
         if not request.gate.run or request.stuck_load:
             return False
         passive = self._decide(request.name, request.gate, request.ran, None, passive_only=True)
@@ -188,9 +188,8 @@ class Gates:
         for name in request.gate.run:  # one load at a time
             spec = self._node.config.checks.get(name)
             if spec and spec.check.active and spec.check.active.needs_idle:
-                await self._monitor.wait_for_probes(
-                    [name], 1
-                )  # a run that was just stopped must not be joined
+                # Let a run that was just stopped end, or `run` would give its result.
+                await self._monitor.wait_for_probes([name], 1)
             request.ran[name] = (await self._monitor.run([name], request.run)).get(name)
         request.stuck_load = await exclusive.preempt(
             self._node.leases, request.run.job, request.seconds_left()

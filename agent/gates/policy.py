@@ -15,7 +15,7 @@ def denies(finding: Finding) -> bool:
     return finding.status in ("fail", "error")
 
 
-def _may_pass_by_itself(finding: Finding) -> bool:
+def _can_get_grace(finding: Finding) -> bool:
     return finding.status == "error" or finding.scope == "shared"
 
 
@@ -31,7 +31,7 @@ class Grace(Struct, frozen=True):
         denials = [finding for finding in findings if denies(finding)]
         if not denials:
             return Grace(verified=True)
-        if not (self.verified and all(map(_may_pass_by_itself, denials))):
+        if not (self.verified and all(map(_can_get_grace, denials))):
             return Grace()
         since = uptime if self.failing_since is None else self.failing_since
         return Grace(True, since, self.shared_failure or any(f.status == "fail" for f in denials))
@@ -60,7 +60,7 @@ class Objection(Struct, frozen=True):
 
 
 class Decision(Struct, frozen=True):
-    objections: list[Objection]  # the weightiest first
+    objections: list[Objection]  # holds first; then failures before errors, and the node's before others
 
     @property
     def denials(self) -> list[Objection]:
@@ -79,7 +79,7 @@ def decide(
     enforce: bool = True,
     holds: Iterable[Finding] = (),
 ) -> Decision:
-    """Among findings of equal weight, the order of `entries` holds."""
+    """Objections of the same status and scope keep the order of `entries`."""
     objections = []
     for entry in entries:
         grace = entry.grace.after(entry.findings, uptime)
@@ -105,7 +105,7 @@ def with_standing(
         objections = under_guard(decision, guarded(standing, now)).objections
     if standing.repeat_offender:
         objections = [Objection("agent", REPEAT_OFFENDER("", standing.repeat_offender), waived), *objections]
-    # Any other denial says more, and must go before `validate` can admit.
+    # Report the owed `validate` only if nothing else denies, since it cannot admit until then.
     if debts and standing.owes_validate and all(objection.waived for objection in objections):
         objections = [Objection("agent", owed(standing), waived), *objections]
     return Decision(objections)

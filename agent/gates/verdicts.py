@@ -18,7 +18,7 @@ class Verdict(Struct, frozen=True):
 
 
 class Handover(Struct, forbid_unknown_fields=True):
-    """One run's word on this node."""
+    """The tests that this node passed and failed in one run."""
 
     job: str
     failed: list[Verdict] = []

@@ -62,7 +62,7 @@ class Episode(Struct, frozen=True):
     resumed: bool = False
 
 
-class Doubt(Struct, frozen=True):
+class ProvisionalDrain(Struct, frozen=True):
     """A drain that was counted toward REPEAT_OFFENDER, while neighbours may yet show the same fault."""
 
     marker: str
@@ -94,7 +94,7 @@ class Standing(Struct, omit_defaults=True):
 
     # Drains and reboots, until `healthctl clear node`.
     drains: tuple[Moment, ...] = ()
-    doubt: Doubt | None = None
+    doubt: ProvisionalDrain | None = None
     rebooted_for: tuple[str, ...] = ()
     repeat_offender: str = ""
 
@@ -106,7 +106,7 @@ class Standing(Struct, omit_defaults=True):
     ours: bool = False  # it is out, and by our doing
     denied_at: tuple[float, ...] = ()  # when jobs were denied since the node last returned
     adopted: str = ""  # Slurm's reason that replaced ours
-    outlived: tuple[str, float | None] | None = None  # our reason and its time, if a return left it behind
+    outlived: tuple[str, float | None] | None = None  # our reason and its time, left in Slurm after a return
     move: str = "leave"
     why: str = ""
     obstacle: Obstacle = ""
@@ -121,7 +121,7 @@ class Standing(Struct, omit_defaults=True):
 
     @property
     def is_unfit(self) -> bool:
-        """Whether something stands against this very node, which the shell's guard must not excuse."""
+        """Whether the node has trouble of its own. The fleet guard in `prolog.sh` must then not admit it."""
         return bool(self.faults or self.owes_validate or self.repeat_offender or self.paused)
 
 

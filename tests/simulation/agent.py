@@ -41,7 +41,7 @@ class Agent:
     def start(self):
         self.running, self._view = True, None
         self.node.stir("the agent starts")
-        self.step(m.Look())
+        self.step(m.LookNow())
         for at in self._notes:
             self.step(m.JobDenied(at))
         self._notes = []
