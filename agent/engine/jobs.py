@@ -72,6 +72,6 @@ class Jobs:
 
 def _remember(jobs: dict[str, float], job: str) -> None:
     jobs.pop(job, None)
-    jobs[job] = round(time.monotonic(), 1)
+    jobs[job] = time.monotonic()
     if len(jobs) > _REMEMBERED:
         del jobs[next(iter(jobs))]

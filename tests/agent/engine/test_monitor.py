@@ -66,6 +66,19 @@ def test_the_next_job_sees_what_the_last_one_left_on_a_gpu(node, left, reason):
 
 
 @pytest.mark.slow
+def test_with_no_grace_a_leftover_process_counts_from_the_instant_that_its_job_ends(node):
+    gpus = install_gpus(node, count=1)
+    node.configure("[checks.gpu]\nleftover_grace_seconds = 0")
+    node.serve()
+    for job in range(10, 40, 2):
+        gpus.set(0, pids=[])
+        assert next_job(node, job - 1) == "ADMIT"
+        node.write("proc/100/cgroup", f"0::/system.slice/slurmstepd.scope/job_{job}/step_0\n")
+        gpus.set(0, pids=[100])
+        assert next_job(node, job).startswith("DENY GPU_UNHEALTHY[LEFTOVER_PROCESS]")
+
+
+@pytest.mark.slow
 def test_a_fault_beside_a_busy_part_is_kept_and_lifts_no_other(node):
     passive, load = Puppet(node, "passive"), Puppet(node, "load", "load_puppet")
     node.configure(passive.table + load.table)
