@@ -217,11 +217,12 @@ def _note_ownership(state: Standing, node: NodeState, now: Moment) -> None:
         # Slurm keeps this reason if it drains the node itself, which must not then look like our drain.
         state.outlived, state.adopted = reason if has_our_prefix else None, ""
         state.denied_at = tuple(at for at in state.denied_at if now.wall - at < _PROLOG_SECONDS)
-    elif "INVALID_REG" in node.flags and state.ours:  # Slurm 23.02 and later overwrite the reason
-        state.adopted = node.reason
-    claimed = (has_our_prefix and reason != state.outlived) or (
-        bool(state.adopted) and node.reason == state.adopted
-    )
+    elif "INVALID_REG" in node.flags and state.ours:
+        # Slurm 23.02 and later overwrite the reason. If it changes again, that was an administrator.
+        state.adopted = state.adopted or node.reason
+    # Slurm can add to a reason, as in "Low RealMemory : reboot issued".
+    is_adopted = bool(state.adopted) and node.reason.partition(" : ")[0] == state.adopted.partition(" : ")[0]
+    claimed = (has_our_prefix and reason != state.outlived) or is_adopted
     state.ours = node.is_out and (claimed or _is_our_prolog_error(state, node))
     state.seen, state.seen_at = node, now.wall
 

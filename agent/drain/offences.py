@@ -49,7 +49,9 @@ def note_neighbours(state: Standing, seen: Observation, peers: PeersRead, now: M
     # By Slurm's clock where it gave our own drain's time.
     ours = (state.seen.reason_at if state.seen and state.ours else None) or doubt.at.wall
     # Our drain comes late if Slurm gave no answer, or if the node was someone else's when the fault began.
-    first, last = ours - doubt.delay - _SAME_TIME_SECONDS, ours + _SAME_TIME_SECONDS
+    first = ours - doubt.delay - _SAME_TIME_SECONDS
+    # Our drain is older than the fault if that came back while the node was still out.
+    last = max(ours, doubt.at.wall) + _SAME_TIME_SECONDS
     shared = any(
         # A neighbour that became a repeat offender has the marker further on in its reason.
         node.is_out and node.reason.startswith(DRAIN_PREFIX) and doubt.marker in node.reason

@@ -105,10 +105,11 @@ def _bring_back(state: Standing, seen: Observation, node: NodeState, now: Moment
         return Plan("wait", "a prolog that was denied may still be running")
     if not seen.enforce:
         return Plan(move, "observing only")
+    # Even if another check is in grace: had the count come first, the node would never have been drained.
+    if not seen.awaits_results and any(is_out_for(node, *key) for key in policy.guarded(state, now)):
+        return Plan(move, "the fleet guard has tripped")
     if not episode or episode.open_since is None or seen.awaits_results:
         return Plan("wait", "a check has no result yet, or only grace holds the gate open")
-    if any(is_out_for(node, *key) for key in policy.guarded(state, now)):
-        return Plan(move, "the fleet guard has tripped")
     if episode.resumed:
         return Plan(move, "validate has admitted")
     open_for = now.uptime - episode.open_since

@@ -67,10 +67,11 @@ def asking(node):
 
 
 def fill_history(node):
-    """History grows until its bound, so start there."""
+    """History and its routine events grow until their bounds, so start there."""
     event = entries.HistoryEntry(time.time(), "status", "vast", text="x" * 300)
+    routine = entries.HistoryEntry(time.time(), "job", "start", text="x" * 500, job="0", routine=True)
     with contextlib.closing(database.connect(str(node.state_dir), create=True)) as connection:
-        database.write(connection, {}, [event] * entries.ROWS)
+        database.write(connection, {}, [event] * entries.ROWS + [routine] * entries.ROUTINE_ROWS)
 
 
 @pytest.mark.timeout(400 + RUNS // 10)
@@ -81,18 +82,22 @@ def test_nothing_grows_while_faults_come_and_go(node):
     node.serve()
     troubles, jobs = faults(tray), itertools.count(1)
 
+    def run_job():
+        answer = node.gate(job=(job := next(jobs)))
+        node.request(f"/v1/epilog?job={job}", "POST")
+        return answer
+
     def round_of_faults(ask):
         for check, marker, cause, mend in troubles:
             cause()
             assert ask("validate").startswith(f"DENY {marker}")
-            assert node.gate(job=next(jobs)) != "ADMIT" or marker.startswith("CHECK_ERROR")
+            assert run_job() != "ADMIT" or marker.startswith("CHECK_ERROR")
             node.request("/metrics", tcp=True)
             mend()
             assert act(node, "clear", check=check)["admits"]
             for gate in LAP:
                 assert ask(gate) == "ADMIT"
-            assert node.gate(job=next(jobs)) == "ADMIT"
-        node.request(f"/v1/epilog?job={next(jobs)}", "POST")
+            assert run_job() == "ADMIT"
         node.request("/", tcp=True)
         reload(node)
         assert ask("validate") == "ADMIT"

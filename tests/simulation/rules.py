@@ -45,12 +45,13 @@ class Referee:
         self._needs_validate = set()  # checks whose next pass starts that debt
         self._worked = set()  # checks that have passed in this boot
         self._offences = []  # when a part failed that had worked
-        self._saw_it_begin = True  # the last outage of its switch
+        self._outage_at, self._saw_it_begin = 0.0, True  # the last outage of its switch
         self._unguarded = set()  # mistakes that came while the gate was closed
         self._reconfigured = set()  # checks yet to run with their new config
         self._like_mistakes = set()  # faults which that run found, and which nobody can tell from a mistake
         self._suspected = set()  # checks that have failed for a mistake, and not passed since
         self._troubled_at = -math.inf  # when it was last out for more than a broken check or a config
+        self._drained_at = -math.inf
         self._read_at, self._was_others = -math.inf, False
         self._window, self._commands, self._listings = 0, 0, 0
 
@@ -61,6 +62,7 @@ class Referee:
 
     def note_change(self, trouble):
         if trouble == SWITCH and trouble in self.node.troubles:
+            self._outage_at = self.fleet.wall()
             self._saw_it_begin = self.node.agent.running and not self.node.agent.paused
         if trouble.cause == "config":
             self._reconfigured.add(trouble.check)
@@ -159,6 +161,7 @@ class Referee:
                 tally["drains of a healthy node"] += 1
 
     def note_drain(self, reason):
+        self._drained_at = self.timeline.now
         if SWITCH.finding.detail in reason:
             self.timeline.after(40, self._ask_for_witness)
 
@@ -167,7 +170,10 @@ class Referee:
         node, fleet = self.node, self.fleet
         place = node.group.index(node.name)
         near = [fleet.by_name[name].record for name in node.group[max(place - 4, 0) : place + 5]]
-        shown = any(r.is_out and SWITCH.finding.detail in r.reason for r in near if r is not node.record)
+        like_ours = [
+            r for r in near if r is not node.record and r.is_out and SWITCH.finding.detail in r.reason
+        ]
+        shown = any(r.reason_at >= int(self._outage_at) for r in like_ours)
         if not (shown and self._saw_it_begin and fleet.slurm.mood == "well"):
             fleet.tally["shared faults with no witness"] += 1
             self._offences.append(self.timeline.now)
@@ -209,7 +215,8 @@ class Referee:
             return
         if not (node.record.is_out or self._is_others()) and (why := self._must_stay_out()):
             self._broken(1, f"Slurm still offers jobs to a node with {why}")
-        if quiet > TO_SETTLE_SECONDS and (drains := node.agent.standing.drains):
+        settled = min(quiet, self.timeline.now - self._drained_at) > TO_SETTLE_SECONDS
+        if settled and (drains := node.agent.standing.drains):
             since = self.timeline.now - self.fleet.table.drain_window_seconds
             counted = sum(drain.wall - self.fleet.EPOCH > since for drain in drains)
             if counted > sum(at > since - TO_SEE_OTHERS_SECONDS for at in self._offences):

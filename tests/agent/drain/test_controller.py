@@ -247,6 +247,21 @@ def test_a_shared_fault_is_no_offence_of_a_node_that_is_drained_for_it_late(flee
     assert (moves(node), node.agent.standing.drains) == (["drain"], ())
 
 
+def test_a_shared_fault_is_no_offence_of_a_node_that_is_still_out_for_the_same_reason(fleet, node):
+    node.power_cycle(late=[SWITCH], late_seconds=5 * MINUTE)
+    fleet.run(BOOT + MINUTE)
+    node.scontrol("power_down_asap")  # so that it stays out
+    fleet.run(HOUR)
+    begin(fleet.nodes, SWITCH, 3 * MINUTE)
+    assert (moves(node), node.agent.standing.drains) == (["drain"], ())
+
+
+def test_the_guard_returns_its_nodes_though_another_check_is_in_grace(fleet):
+    begin(fleet.nodes, broken("licence"), GRACE - MINUTE)
+    begin(fleet.nodes, broken("vast"), 2 * MINUTE)
+    assert out(fleet) == [0, 1, 2]
+
+
 def test_a_fault_of_a_node_that_is_out_for_something_else_is_not_counted_as_a_drain(fleet, node):
     begin([node], troubles.POWER_SUPPLY)
     node.scontrol("power_down_asap")
@@ -424,6 +439,30 @@ def test_an_invalid_registrations_reason_stays_ours_through_a_slow_reboot():
     node.power_cycle(seconds=20 * MINUTE)
     fleet.run(HOUR)
     assert out(fleet) == []
+
+
+def test_an_invalid_registrations_reason_stays_ours_when_slurm_adds_to_it():
+    fleet, node = one_node(resume_down=True)
+    begin([node], XID)
+    node.power_cycle(valid=False)
+    fleet.run(HOUR)
+    node.next_boot = {"seconds": 200}
+    node.scontrol("reboot")
+    fleet.upset_slurm("dead", 10 * MINUTE)  # so that the agent first reads the node after it has registered
+    fleet.run(HOUR)
+    assert out(fleet) == []
+
+
+def test_an_administrators_reason_on_a_node_with_an_invalid_registration_is_not_ours():
+    fleet, node = one_node(resume_down=True)
+    begin([node], XID)
+    node.power_cycle(valid=False)
+    fleet.run(HOUR)
+    node.scontrol("down", "fan 3")
+    fleet.run(HOUR)
+    node.power_cycle()
+    fleet.run(HOUR)
+    assert (out(fleet), node.record.reason, node.agent.standing.obstacle) == ([0], "fan 3", "foreign")
 
 
 def test_a_node_is_not_returned_under_a_prolog_that_is_about_to_fail():
