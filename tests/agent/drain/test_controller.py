@@ -67,6 +67,14 @@ def reboot(node, **how):
     node.fleet.run(BOOT)
 
 
+def drained_then_registered_invalid(**settings):
+    fleet, node = one_node(resume_down=True, **settings)
+    begin([node], XID)
+    node.power_cycle(valid=False)
+    fleet.run(HOUR)
+    return fleet, node
+
+
 def denial(node):
     return next((objection.finding.marker for objection in node.agent.gate().denials), None)
 
@@ -372,10 +380,7 @@ def test_slurms_own_drain_is_not_lifted_though_it_kept_a_reason_of_ours(fleet, n
 
 @pytest.mark.parametrize("version", ["22.05", "24.11"])
 def test_an_invalid_registration_keeps_the_episode_and_its_validate(version):
-    fleet, node = one_node(version=version, resume_down=True)
-    begin([node], XID)
-    node.power_cycle(valid=False)
-    fleet.run(HOUR)
+    fleet, node = drained_then_registered_invalid(version=version)
     assert node.agent.standing.obstacle == "registration"
     node.power_cycle()
     fleet.run(HOUR)
@@ -432,20 +437,14 @@ def test_our_prolog_error_is_lifted_though_a_reboot_added_to_it(fleet, node):
 
 
 def test_an_invalid_registrations_reason_stays_ours_through_a_slow_reboot():
-    fleet, node = one_node(resume_down=True)
-    begin([node], XID)
-    node.power_cycle(valid=False)
-    fleet.run(HOUR)
+    fleet, node = drained_then_registered_invalid()
     node.power_cycle(seconds=20 * MINUTE)
     fleet.run(HOUR)
     assert out(fleet) == []
 
 
 def test_an_invalid_registrations_reason_stays_ours_when_slurm_adds_to_it():
-    fleet, node = one_node(resume_down=True)
-    begin([node], XID)
-    node.power_cycle(valid=False)
-    fleet.run(HOUR)
+    fleet, node = drained_then_registered_invalid()
     node.next_boot = {"seconds": 200}
     node.scontrol("reboot")
     fleet.upset_slurm("dead", 10 * MINUTE)  # so that the agent first reads the node after it has registered
@@ -454,10 +453,7 @@ def test_an_invalid_registrations_reason_stays_ours_when_slurm_adds_to_it():
 
 
 def test_an_administrators_reason_on_a_node_with_an_invalid_registration_is_not_ours():
-    fleet, node = one_node(resume_down=True)
-    begin([node], XID)
-    node.power_cycle(valid=False)
-    fleet.run(HOUR)
+    fleet, node = drained_then_registered_invalid()
     node.scontrol("down", "fan 3")
     fleet.run(HOUR)
     node.power_cycle()
